@@ -1,0 +1,1 @@
+"""Many models: layout, cache, executor, metrics."""
