@@ -1,4 +1,4 @@
-"""BackdoorBench's attack_result.pt and defense_result.pt. Their poisoning records give the answer away and go unread."""
+"""BackdoorBench's attack_result.pt and defense_result.pt. Their poisoning records are never looked at."""
 
 from typing import Any
 

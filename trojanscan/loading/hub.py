@@ -121,8 +121,6 @@ def _timm_input(network: Network, config: dict[str, Any], _preprocessor: Any) ->
     network.bicubic = stated.get("interpolation") == "bicubic"
     names = config.get("label_names")
     network.class_names = [shown(name) for name in names] if isinstance(names, list) else None
-    if network.channels not in (None, 1, 3):
-        raise ScanError(f"The model takes {shown(network.channels)} channels; only grey and colour models are scanned.")
 
 
 def _timm_net(config: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:

@@ -20,6 +20,7 @@ OPERATIONS = 100_000  # in one forward pass
 CLASSES = 100_000
 IMAGE_PIXELS = 80_000_000
 INPUT_SIDE = 2048
+FIXED_BATCH = 256
 
 
 class LimitError(ScanError):

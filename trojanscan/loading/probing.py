@@ -29,9 +29,11 @@ class Prober:
         self._network, self._net, self._device = network, net, device
         self._tried: dict[tuple[int, Size], int | None] = {}
         self._errors: list[Exception] = []
-        self._habits = Habits("nhwc" if network.channels_last else "nchw")
+        self._habits = Habits("nhwc" if network.channels_last else "nchw", batch=network.batch)
         first = next((weight for weight in network.weights.values() if weight.ndim in (2, 4) and len(weight) > 1), None)
         stems = [w.shape[1] for w in network.weights.values() if w.ndim == 4 and w.shape[1] in (1, 3) and len(w) > 1]
+        if network.channels not in (None, 1, 3):
+            raise ScanError(f"The model takes {shown(network.channels)} channels; give a grey or colour classifier.")
         self._channels = [network.channels] if network.channels else [1, 3] if stems[:1] == [1] else [3, 1]
         self._flat = _FLAT_INPUTS.get(first.shape[1]) if first is not None and first.ndim == 2 else None
         self._scores: dict[Size, tuple[Tensor, Habits]] = {}
@@ -67,10 +69,10 @@ class Prober:
         """The wrapper for a size that `takes` accepted, with its batches checked against single images."""
         alone, habits = self._scores[size]
         shape = (self._channels[0], *size)
-        pair = self._noise(shape).contiguous(memory_format=torch.channels_last)
-        for change in ({}, {"contiguous": True}, {"contiguous": True, "batch": habits.batch or 1}):
-            classifier = Classifier(self._net, shape, replace(habits, **change), self._device)  # type: ignore[arg-type]
-            together = self._run(classifier, pair, Guard())
+        several = self._noise(shape, 3 if habits.batch == 2 else 2).contiguous(memory_format=torch.channels_last)
+        for contiguous, batch in ((False, None), (True, None), (True, habits.batch or 1)):
+            classifier = Classifier(self._net, shape, replace(habits, contiguous=contiguous, batch=batch), self._device)
+            together = self._run(classifier, several, Guard())
             if together is not None and together.shape[1] == alone.shape[1] and _close(together[:1], alone):
                 break
         else:
@@ -83,20 +85,19 @@ class Prober:
         classifier.classes = alone.shape[1]
         return classifier
 
-    def _noise(self, shape: tuple[int, int, int]) -> Tensor:
-        return torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)).to(self._device)
+    def _noise(self, shape: tuple[int, int, int], count: int) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.stack([torch.rand(shape, generator=generator) for _ in range(count)]).to(self._device)
 
     def _variants(self, channels: int, size: Size) -> Iterator[Habits]:
         yield self._habits
         if self._flat == (channels, size[0]) and size[0] == size[1]:
             yield replace(self._habits, layout="flat")
-        if self._network.batch:
-            yield replace(self._habits, batch=self._network.batch)
 
     def _try(self, channels: int, size: Size) -> bool:
         if (channels, size) not in self._tried:
             self._tried[channels, size] = None
-            image = self._noise((channels, *size))[:1]
+            image = self._noise((channels, *size), 1)
             for habits in self._variants(channels, size):
                 guard, tap = Guard(), SquashTap()
                 classifier = Classifier(self._net, (channels, *size), habits, self._device)
@@ -131,8 +132,11 @@ def _close(first: Tensor, second: Tensor) -> bool:
 def _as_logits(scores: Tensor, tap: SquashTap, habits: Habits) -> tuple[Tensor, Habits]:
     """One image's logits from its scores, and the habit that gets them."""
     limits.check(scores.shape[1], limits.CLASSES, "The number of classes")
-    if tap.before is not None and tap.after is not None and tap.after.numel():
-        before, after = (values.reshape(habits.batch or 1, -1)[:1] for values in (tap.before, tap.after))
+    if not scores.shape[1]:
+        raise ScanError("The model is not an image classifier: it returns no scores; give a classifier.")
+    rows = habits.batch or 1
+    if tap.before is not None and tap.after is not None and tap.after.numel() in (rows, rows * scores.shape[1]):
+        before, after = (values.reshape(rows, -1)[:1] for values in (tap.before, tap.after))
         if after.shape[1] == 1:
             before, after = (nn.functional.pad(values, (1, 0)) for values in (before, after))
         if after.shape == scores.shape and torch.equal(after, scores):
