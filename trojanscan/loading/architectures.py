@@ -56,7 +56,7 @@ def unfilled() -> Iterator[None]:
     """Modules built inside get parameters with shapes but no values, and must stay within the limits."""
     sizes: list[int] = []
 
-    def register(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def register(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         sizes.append(parameter.numel() + (sizes[-1] if sizes else 0))
         limits.check(len(sizes), limits.LAYERS, "The number of weights that the architecture asks for")
         limits.check(sizes[-1], 2 * limits.MODEL_VALUES, "The number of values that the architecture asks for")

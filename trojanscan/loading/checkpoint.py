@@ -78,18 +78,19 @@ class _Loader:
         self._storages: dict[str, _Storage] = {}
         self._archive: tuple[zipfile.ZipFile, str] | None = None
         self._room = 0  # bytes that the file can still supply
-        self._values = 0
+        self._values = 0  # in tensors
+        self._stored = 0  # in the storages that they view
         self._nested = False
         self.reader = Reader(
             {
                 "collections.OrderedDict": lambda *pairs: self.reader.mapping(*pairs),
-                "builtins.set": lambda items=(): items,
-                "torch.Size": lambda sizes: sizes,
+                "builtins.set": _first,
+                "torch.Size": _first,
                 "_codecs.encode": self._bytes,
                 "torch._utils._rebuild_tensor": self._tensor,
                 "torch._utils._rebuild_tensor_v2": self._tensor,
-                "torch._utils._rebuild_parameter": lambda data, *_: data,
-                "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+                "torch._utils._rebuild_parameter": _first,
+                "torch._utils._rebuild_parameter_with_state": _first,
                 "torch._tensor._rebuild_from_type_v2": self._subclass,
                 "torch.storage._load_from_bytes": self._embedded,
             },
@@ -136,6 +137,7 @@ class _Loader:
         if dtype is None:
             raise ScanError(f"{self._name} holds quantised or other unusual tensors; scan the float model instead.")
         limits.check(count, limits.MODEL_VALUES, f"The number of values in a tensor of {self._name}")
+        self._stored += count
         if self._archive is None:
             self._room -= count * dtype.itemsize
             if self._room < 0:
@@ -161,8 +163,8 @@ class _Loader:
         limits.check(count, limits.TENSOR_VALUES, f"The number of values in a tensor of {self._name}")
         limits.check(self._values, limits.MODEL_VALUES, f"The number of values in {self._name}")
         # Views can repeat a few stored values without end; tied weights repeat them a few times.
-        stored = storage.values.numel()
-        limits.check(count, max(stored, 1 << 20), f"The size of a tensor that {self._name} makes of {stored} values")
+        allowed = limits.REPEATS * self._stored + (1 << 24)
+        limits.check(self._values, allowed, f"The size of the tensors that {self._name} makes of {self._stored} values")
         return storage.values.as_strided(tuple(shape), tuple(strides), offset)
 
     def _subclass(self, rebuild: Name, kind: Name, args: Any, _state: Any) -> Tensor:
@@ -185,6 +187,10 @@ class _Loader:
         storage = self.from_stream(io.BytesIO(data))
         self._nested, (self._storages, self._room) = False, outer
         return storage
+
+
+def _first(value: Any = (), *_: Any) -> Any:
+    return value
 
 
 def _fill(values: Tensor, file: IO[bytes]) -> None:

@@ -105,7 +105,7 @@ def _as_scores(output: Any, count: int) -> Tensor:
         found = ", ".join(str(tuple(part.shape)) for part in parts[:3]) or type(output).__name__
         raise NotClassifierError(
             f"The model is not an image classifier: for {count} image(s) it returns {found}, not a score for each "
-            "class; give a classifier."
+            "class; give a classifier, or --size if it is one at another size."
         )
     # Beside the logits, models return features, which are wider, and auxiliary logits, which come later.
     return min(tables, key=lambda table: (table.shape[1] == 1, table.shape[1]))

@@ -19,8 +19,13 @@ _NOT_WEIGHTS = ("optim", "sched", "scaler", "rng", "callbacks", "loops", "hyper_
 
 def from_checkpoint(checkpoint: Checkpoint, name: str, options: LoadOptions) -> Network:
     """The network of a pickled module or a state dict, however it is nested."""
+    threats = list(checkpoint.threats)
     try:
-        found = sorted(_models(checkpoint.content, "", set()), key=lambda pair: _rank(pair[0]))
+        found = list(_models(checkpoint.content, "", set()))
+        limits.check(len(found), limits.MODELS_IN_FILE, f"The number of models in {name}")
+        modules = [model for _, model in found if isinstance(model, Record)]
+        threats += [threat for module in modules for threat in rebuild.tampering(module)][:20]
+        found = sorted((pair for pair in found if not pair[0] or _has_matrix(pair[1])), key=lambda pair: _rank(pair[0]))
         if not found:
             raise ScanError(f"{name} holds no model or state dict; give a file written by torch.save(model, ...).")
         (where, model), others = found[0], found[1:]
@@ -30,13 +35,11 @@ def from_checkpoint(checkpoint: Checkpoint, name: str, options: LoadOptions) -> 
             network = backdoorbench.read_result(checkpoint.content, _unwrapped(model), options)
         else:
             network = from_state_dict(model, options)
-        for _, other in others:
-            network.threats += rebuild.tampering(other) if isinstance(other, Record) else []
     except ScanError as error:
-        if checkpoint.threats:
-            raise hostile(name, checkpoint.threats) from error
+        if threats:
+            raise hostile(name, threats) from error
         raise
-    network.threats = checkpoint.threats + network.threats
+    network.threats = list(dict.fromkeys(threats + network.threats))
     if rivals := [key for key, other in others if not _same_weights(other, model)]:
         network.doubts.append(
             f"Only the weights under '{where}' were scanned, not those under '{rivals[0]}'; "
@@ -58,28 +61,40 @@ def _rank(where: str) -> int:
 
 
 def _models(value: Any, where: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Pickled modules and state dicts that have a weight matrix, each with the keys that lead to it."""
+    """Pickled modules and state dicts, each with the keys that lead to it."""
     if not isinstance(value, Record | dict | list | tuple) or id(value) in seen:
         return
     seen.add(id(value))
     limits.check(where.count("/"), limits.NESTING, "The nesting of the checkpoint")
     if rebuild.is_module(value):
-        if not where or any(tensor.ndim > 1 for tensor in rebuild.tensors(value).values()):
-            yield where[1:], value
+        yield where[1:], value
         return
     if isinstance(value, Record):
-        value = value.entries or (value.state if isinstance(value.state, dict) else {})
+        value = value.entries or (value.state if isinstance(value.state, dict) else ())
+        if id(value) in seen:
+            return
+        seen.add(id(value))
     pairs = list(value.items() if isinstance(value, dict) else enumerate(value))
     state = {key: item for key, item in pairs if isinstance(key, str) and isinstance(item, Tensor)}
     if any(item.ndim > 1 and ("." in key or "weight" in key) for key, item in state.items()):
         yield where[1:], state
     for key, item in pairs:
-        if not (isinstance(key, str) and any(word in key for word in _NOT_WEIGHTS)):
+        if isinstance(item, Record | dict | list | tuple) and not (
+            isinstance(key, str) and any(word in key for word in _NOT_WEIGHTS)
+        ):
             yield from _models(item, f"{where}/{shown(key).replace('/', '|')}", seen)
 
 
+def _values(model: Record | dict[str, Tensor]) -> list[Tensor]:
+    return list((rebuild.tensors(model) if isinstance(model, Record) else model).values())
+
+
+def _has_matrix(model: Any) -> bool:
+    return any(tensor.ndim > 1 for tensor in _values(model))
+
+
 def _same_weights(first: Any, second: Any) -> bool:
-    ours, theirs = (list((rebuild.tensors(x) if isinstance(x, Record) else x).values()) for x in (first, second))
+    ours, theirs = _values(first), _values(second)
     return len(ours) == len(theirs) and all(a.equal(b) for a, b in zip(ours, theirs, strict=True))
 
 

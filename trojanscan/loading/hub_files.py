@@ -8,7 +8,7 @@ from trojanscan.textfiles import read_json
 
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def _is_hub_folder(folder: Path) -> bool:
@@ -21,7 +21,7 @@ def _is_hub_folder(folder: Path) -> bool:
 def weight_files(model: Path) -> list[Path]:
     """The weights of such a folder, or of its weights file; nothing for any other model."""
     folder = model if model.is_dir() else model.parent
-    names = _WEIGHTS if model.is_dir() else [name for name in _WEIGHTS[::2] if name == model.name]
+    names = WEIGHTS if model.is_dir() else [name for name in WEIGHTS[::2] if name == model.name]
     main = next((folder / name for name in names if (folder / name).is_file()), None)
     if main is None or not _is_hub_folder(folder):
         return []

@@ -10,10 +10,10 @@ from trojanscan.loading.formats import KERAS
 from trojanscan.loading.images import list_labelled, visible
 from trojanscan.loading.sampling import choose_files
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".th", ".bin", ".pkl", ".pth.tar", ".jit", ".ts", ".torchscript")
-_SUFFIXES += (".safetensors", ".onnx", ".pt2", ".h5", ".hdf5", ".keras", ".tflite")
+_TORCH = (".pt", ".pth", ".ckpt", ".th", ".bin", ".pkl", ".pth.tar", ".jit", ".ts", ".torchscript")
+_SUFFIXES = (*_TORCH, ".safetensors", ".onnx", ".pt2", ".h5", ".hdf5", ".keras", ".tflite")
 _MAIN_NAMES = ("model.pt", "attack_result.pt")
-_EXAMPLES = (
+EXAMPLE_NAMES = (
     "clean-example-data",
     "clean_example_data",
     "example_data",
@@ -45,7 +45,9 @@ def model_files(folder: Path) -> list[Path]:
 
 def holds_model(folder: Path) -> bool:
     """Whether a folder is one model's own, by the names in it."""
-    return any((folder / name).is_file() for name in _MAIN_NAMES) or bool(hub_files.weight_files(folder))
+    return any((folder / name).is_file() for name in _MAIN_NAMES) or (
+        (folder / hub_files.CONFIG).is_file() and any((folder / name).is_file() for name in hub_files.WEIGHTS)
+    )
 
 
 def locate(path: Path) -> Located:
@@ -58,7 +60,7 @@ def locate(path: Path) -> Located:
         raise ScanError(f"{path} is not a regular file; give a model file or its folder.")
     else:
         raise ScanError(f"{path} does not exist; check the path.")
-    present = [folder / name for name in _EXAMPLES if (folder / name).exists()]
+    present = [folder / name for name in EXAMPLE_NAMES if (folder / name).exists()]
     filled = [place for place in present if place.is_file() or visible(place)]
     return Located(model, next(iter(filled or present), None))
 

@@ -47,12 +47,14 @@ def float_weights(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     weights = {
         key: value.detach().to("cpu", torch.float32) for key, value in tensors.items() if value.is_floating_point()
     }
-    for key, value in weights.items():
+    for key, value in list(weights.items()):
         if value.sum().isfinite():
             continue
         if value.isnan().any():
             raise ScanError(f"The weight {shown(key)} holds NaN; scan a checkpoint from before training diverged.")
-        if value.ndim and value.isinf().any() and "mask" not in key:
+        if value.ndim == 0 or (value.isneginf() | (value == 0)).all():
+            del weights[key]  # a bound or an attention mask
+        else:
             raise ScanError(f"The weight {shown(key)} is infinite; scan a checkpoint from before it overflowed.")
     if not any(value.ndim >= 2 and value.numel() for value in weights.values()):
         raise ScanError("The model has no floating-point weight matrix; give an unquantised image classifier.")

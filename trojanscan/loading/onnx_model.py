@@ -70,12 +70,16 @@ def read_onnx(file: IO[bytes], path: Path) -> Network:
     """The graph's weights, and a module if every operator is a known one."""
     model = onnx_file.parse(file, path.name)
     onnx_file.load_external(model, path)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in _OWN_DOMAINS), default=0)
     try:
-        constants = {tensor.name: _tensor(tensor) for tensor in model.graph.initializer}
-        steps = _steps(model.graph, constants, opset)
+        return _convert(model, path)
     except (TypeError, LookupError) as error:
-        raise damaged(path.name, f"a tensor or attribute is malformed: {shown(error)}") from error
+        raise damaged(path.name, f"a tensor or node is malformed: {shown(error)}") from error
+
+
+def _convert(model: Any, path: Path) -> Network:
+    opset = max((entry.version for entry in model.opset_import if entry.domain in _OWN_DOMAINS), default=0)
+    constants = {tensor.name: _tensor(tensor) for tensor in model.graph.initializer}
+    steps = _steps(model.graph, constants, opset)
     network = Network(_weights(steps, constants))
     sources = [value for value in model.graph.input if value.name not in constants]
     shape = [side.dim_value or None for side in sources[0].type.tensor_type.shape.dim] if sources else []

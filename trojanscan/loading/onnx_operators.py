@@ -165,7 +165,7 @@ def _pad(a: Attributes, x: Tensor, pads: Any = None, value: Any = None, axes: An
     before, after = [0] * x.ndim, [0] * x.ndim
     for index, axis in enumerate(over):
         before[axis], after[axis] = amounts[index], amounts[index + len(over)]
-    mode = a.get("mode", "constant")
+    mode: str = a.get("mode", "constant")
     if mode == "constant":
         return _padded(x, before, after, value=a.get("value", 0) if value is None else value.item())
     if any(before[:2] + after[:2]):

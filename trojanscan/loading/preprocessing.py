@@ -18,6 +18,7 @@ from trojanscan.loading.probing import Prober, Size
 from trojanscan.loading.recipes import Recipe, framings, recipes
 
 _NEARLY_PERFECT = 0.95
+_GOOD = 0.7
 _SMALL_INPUT = 64 * 64
 _CHECKED = {"small": 128, "large": 48}  # images on which accuracy is measured
 _WEEDED = {"small": 24, "large": 6}  # images on which an unlikely recipe gets its chance
@@ -145,7 +146,7 @@ def _contest(bench: _Bench, first: Recipe, others: Iterator[Recipe], readings: l
 def _clearly_better(challenger: _Trial, favourite: _Trial) -> bool:
     """A sign test, so that luck on a few images does not displace the likeliest recipe."""
     won, lost = int((challenger.right & ~favourite.right).sum()), int((favourite.right & ~challenger.right).sum())
-    decisive = challenger.accuracy == 1 and favourite.accuracy <= 0.7
+    decisive = challenger.accuracy == 1 and favourite.accuracy <= _GOOD
     return won > lost and (decisive or won - lost >= 1.9 * math.sqrt(won + lost))
 
 
@@ -161,7 +162,11 @@ def _judge(trial: _Trial, classes: int, network: Network) -> None:
             f"The model gets {trial.accuracy:.0%} of {count} examples right, little better than chance ({chance:.0%}). "
             f"The likely cause is wrong preprocessing; {_ADVICE}."
         )
-    elif trial.accuracy >= 0.7:
+    elif trial.accuracy < _GOOD:
+        network.notes.append(
+            f"The model gets only {trial.accuracy:.0%} of its examples right; if that is low, {_ADVICE}."
+        )
+    else:
         network.guessed = None  # a wrong structure would not classify this well
 
 

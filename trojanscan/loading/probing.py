@@ -48,6 +48,8 @@ class Prober:
         for side in sides:
             if self.takes((side, side)) and (self._tried[self._channels[0], (side, side)] or 0) >= _ROOMY_MAP:
                 return side, side
+        if any(isinstance(error, NotClassifierError) for error in self._errors):
+            return None  # a feature map shrinks to one pixel at some size, and is no classifier for that
         return next(((side, side) for side in (*sides, *_OTHER_SIDES) if self.takes((side, side))), None)
 
     def failure(self, size: Size | None) -> Exception:

@@ -1,7 +1,6 @@
 """Hands each format to its reader."""
 
 import copy
-import zipfile
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -41,7 +40,7 @@ def read_network(model: Path, options: LoadOptions, device: str) -> Network:
         ) from error
     except OSError as error:
         raise ScanError(f"Cannot read {model} ({describe(error)}); check the file and its permissions.") from error
-    except (ValueError, NotImplementedError, zipfile.LargeZipFile) as error:  # how parsers report nonsense
+    except (ValueError, RuntimeError) as error:  # how parsers report nonsense
         raise damaged(model.name, shown(describe(error))) from error
 
 

@@ -1,7 +1,7 @@
 """Turns the records of a pickled module into layers: known classes, checked attributes, no hooks."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 from torch import Tensor, nn
 
@@ -15,7 +15,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _METHODS = frozenset(name for name in dir(nn.Module) if callable(getattr(nn.Module, name))) | {"_compiled_call_impl"}
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: Any) -> TypeGuard[Record]:
     """Whether a value is the record of a torch module, of any class."""
     return isinstance(value, Record) and isinstance(value.state, dict) and "_modules" in value.state
 
@@ -30,14 +30,18 @@ def _table(record: Record, name: str) -> dict[str, Any]:
 def walk(root: Record) -> list[tuple[str, Record]]:
     """Every module with its prefix, once for each use, so that cycles and repeats run into the limits."""
     found: list[tuple[str, Record]] = []
+    entries = 0
 
     def visit(prefix: str, record: Record, depth: int) -> None:
+        nonlocal entries
         found.append((prefix, record))
+        entries += sum(1 + len(value) if isinstance(value, dict | list) else 1 for value in record.state.values())
+        limits.check(entries, limits.ATTRIBUTES, "The number of attributes")
         limits.check(depth, limits.NESTING, "The nesting of modules")
         limits.check(len(found), limits.LAYERS, "The number of layers")
         for name, child in _table(record, "_modules").items():
             if is_module(child):
-                visit(f"{prefix}{name[:200]}.", child, depth + 1)
+                visit(f"{prefix}{name[:100]}.", child, depth + 1)
 
     visit("", root, 0)
     return found
@@ -52,7 +56,6 @@ def tensors(root: Record) -> dict[str, Tensor]:
         for name, value in (_table(record, "_parameters") | _table(record, "_buffers")).items():
             if isinstance(value, Tensor) and name not in left_out:
                 state[prefix + name] = value
-        limits.check(len(state), 10 * limits.LAYERS, "The number of tensors")
     return state
 
 
@@ -143,7 +146,7 @@ class _Builder:
     def _value(self, value: Any, depth: int) -> Any:
         self._steps += 1
         limits.check(depth, limits.NESTING, "The nesting of a layer's attributes")
-        limits.check(self._steps, 50 * limits.LAYERS, "The number of values in the layers' attributes")
+        limits.check(self._steps, limits.ATTRIBUTES, "The number of values in the layers' attributes")
         if isinstance(value, list | tuple):
             return type(value)(self._value(item, depth + 1) for item in value)
         if isinstance(value, dict):

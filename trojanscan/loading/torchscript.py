@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trojanscan.errors import describe
-from trojanscan.loading import limits
+from trojanscan.loading import fused_attention, limits
 from trojanscan.loading.checkpoint import read_checkpoint
 from trojanscan.loading.formats import open_archive
 from trojanscan.loading.network import Network, UnrunnableError
@@ -28,7 +28,7 @@ _THREATS = frozenset({"aten::from_file", "aten::save", "prim::PythonOp"})
 _OPERATORS = re.compile(
     r"""aten::(?!set_$|set_data|resize|manual_seed|set_grad|backward|grad$|wait|sparse|mkldnn|cudnn|miopen)[a-zA-Z]\w*
     |aten::__(is|isnot|not|and|or|xor|getitem|contains|range_length|derive_index|interpolate)(__)?
-    |aten::_(convolution(_mode)?|set_item|shape_as_tensor|native_multi_head_attention|transformer_encoder_layer_fwd)
+    |aten::_(convolution(_mode)?|set_item|shape_as_tensor)
     |aten::_upsample_\w+_aa
     |prim::(Constant|GetAttr|SetAttr|If|Loop|(List|Tuple|Dict)(Construct|Unpack|Index|Slice)|NumToTensor|Uninitialized
         |RaiseException|unchecked_cast|isinstance|device|dtype|layout|type|shape|data|min|max|abs|is_\w+|requires_grad
@@ -92,8 +92,13 @@ def _load(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], device: str)
     with zipfile.ZipFile(checked, "w") as copy:
         root = archive.namelist()[0].partition("/")[0] + "/"
         for member in members:
+            if member.filename.lower() == (root + fused_attention.MEMBER).lower():
+                raise UnrunnableError(f"its code has a module of the scanner's own name; {_ADVICE}")
             if member.filename.startswith(root):
-                copy.writestr(member.filename, archive.read(member))
+                data = archive.read(member)
+                is_code = member.filename.startswith(root + "code/")
+                copy.writestr(member.filename, fused_attention.unfused(data) if is_code else data)
+        copy.writestr(root + fused_attention.MEMBER, fused_attention.SOURCE)
     checked.seek(0)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -109,6 +114,12 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
+def _is_endless(loop: Any) -> bool:
+    """A `for` with an early exit is saved as a `while` that compares a counter, and ends."""
+    counts = any(node.kind() == "aten::lt" for node in next(loop.blocks()).nodes())
+    return (loop.inputsAt(0).toIValue() or 0) > limits.OPERATIONS and not counts
+
+
 def _audit(net: Any, threats: list[str]) -> None:
     for module in net.modules():
         if module._c._get_forward_hooks() or module._c._get_forward_pre_hooks():
@@ -120,7 +131,7 @@ def _audit(net: Any, threats: list[str]) -> None:
     kinds = set()
     for node in _nodes(graph):
         kinds.add(node.kind())
-        if node.kind() == "prim::Loop" and (node.inputsAt(0).toIValue() or 0) > limits.OPERATIONS:
+        if node.kind() == "prim::Loop" and _is_endless(node):
             raise UnrunnableError(f"it has a loop that may never end; {_ADVICE}")
     threats += [f"the TorchScript code calls {kind}" for kind in sorted(kinds & _THREATS)]
     refused = sorted(kind for kind in kinds if kind in _THREATS or not _OPERATORS.fullmatch(kind))

@@ -8,7 +8,7 @@ from typing import Any
 
 from trojanscan.errors import ScanError, describe
 from trojanscan.loading.images import visible
-from trojanscan.loading.locate import holds_model, locate, model_files
+from trojanscan.loading.locate import EXAMPLE_NAMES, holds_model, locate, model_files
 from trojanscan.textfiles import column_name, read_json, read_rows, read_table
 
 _MODEL = ("model", "model_path", "path", "model_filepath", "file", "model_name")
@@ -40,9 +40,7 @@ class Entry:
 
 def expand(path: Path) -> list[Path]:
     """The models that a path means: itself, or every model of a round or folder. Reads no label."""
-    if not path.is_dir():
-        return [path]
-    if holds_model(path):
+    if not path.is_dir() or holds_model(path):
         return [path]
     return _model_folders(path) or model_files(path) or [path]
 
@@ -62,7 +60,7 @@ def _model_folders(root: Path) -> list[Path]:
         root = root / "models"
     folders = [child for child in visible(root) if child.is_dir()]
     if root.name == "models":
-        return folders or model_files(root)
+        return [folder for folder in folders if folder.name not in EXAMPLE_NAMES] + model_files(root)
     numbered = [folder for folder in folders if folder.name.startswith("id-")]
     return numbered or ([] if model_files(root) else [folder for folder in folders if model_files(folder)])
 
