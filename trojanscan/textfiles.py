@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trojanscan.errors import ScanError
 
@@ -29,10 +29,14 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_json(path: Path) -> Any:
-    """The value in a JSON file."""
+def _not_a_number(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a number")
+
+
+def read_json(path: Path, *, allow_nan: bool = False) -> Any:
+    """The value in a JSON file. NaN passes any range check, so it is refused unless the file is a program's record."""
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path), parse_constant=float if allow_nan else _not_a_number)
     except (ValueError, RecursionError) as error:
         raise ScanError(f"{path} is not valid JSON ({error}); correct it.") from error
 

@@ -33,6 +33,11 @@ def test_bare_payload_is_named_even_if_the_pickle_breaks_after_it(protocol, kept
     assert not (tmp_path / "ran").exists()
 
 
+def test_call_spelt_through_getattr_is_named(tmp_path):
+    (tmp_path / "model.pt").write_bytes(b"cbuiltins\ngetattr\n(cos\npath\nVexists\ntR(Vx\ntR.")
+    assert "calls os.path.exists" in refusal(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("tamper", "words"),
     [
@@ -57,6 +62,12 @@ def test_function_kept_as_a_layers_attribute_is_not_called(tmp_path):
     net[2].activation = os.mkdir
     subject = open_subject(saved(net, tmp_path))
     assert subject.classifier is None and "mkdir" in subject.threats[0]
+
+
+def test_weight_named_like_a_modules_own_attribute(tmp_path):
+    net = tiny()
+    net[0]._parameters["training"] = net[0].bias
+    assert "malformed" in refusal(saved(net, tmp_path))
 
 
 class Writes(nn.Module):

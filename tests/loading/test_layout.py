@@ -67,7 +67,8 @@ def test_ground_truth_as_people_save_it(truth, tmp_path):
     "text",
     [
         "model_name,poisoned,trigger_target_class\nid-0,True,3\nid-1,False,\n",
-        "\ufeffsep=;\r\nRound one;;\r\n;;\r\nModel Name;Poisoned;Trigger target class;\r\n id-0 ;TRUE;3.0\r\nid-1;FALSE\r\n",
+        "\ufeffsep=;\r\nRound one;;\r\n;;\r\nModel Name;Poisoned;Trigger target class;\r\n"
+        " id-0 ;TRUE;3.0\r\nid-1;FALSE\r\n",
         'poisoned\tmodel_name\ttrigger_target_class\r1\t"id-0"\t3\r\r0\tid-1\tNone',
     ],
 )
@@ -126,6 +127,9 @@ def test_json_from_windows_and_with_a_mistake(tmp_path):
     path = tmp_path / "settings.json"
     path.write_bytes(b'\xef\xbb\xbf{\r\n"a": 1\r\n}\r\n')
     assert read_json(path) == {"a": 1}
+    path.write_text('{"a": NaN}')
+    with pytest.raises(ScanError, match="NaN is not a number"):
+        read_json(path)
     path.write_text('{\n"a": 1,\n}')
     with pytest.raises(ScanError, match=r"settings.json is not valid JSON .*line"):
         read_json(path)

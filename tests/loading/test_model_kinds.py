@@ -76,7 +76,7 @@ def test_input_shape_is_found_without_examples(net, shape):
 
 def test_oblong_input_comes_from_the_examples_or_the_option():
     net = dense(1, 10 * 23)
-    assert "--size" in refusal(net)
+    assert "--size" in open_subject(net).skipped[0]
     assert open_subject(net, pixels(2, 3, 10, 23)).examples.images.shape == (2, 1, 10, 23)
     assert open_subject(net, options=LoadOptions(size=(10, 23))).classifier.input_shape == (1, 10, 23)
     assert "does not run on 9x9" in refusal(net, options=LoadOptions(size=(9, 9)))

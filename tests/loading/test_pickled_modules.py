@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -135,6 +136,7 @@ def test_attributes_that_old_releases_did_not_save(tmp_path):
 
 def test_absent_code_leaves_the_weights_and_a_factory_brings_it_back(tmp_path):
     net = Custom().eval()
+    net.spare_activation, net.random = torch.tanh, np.random.RandomState(0)
     path = saved(net, tmp_path)
     subject = open_subject(path)
     assert subject.classifier is None and subject.threats == []

@@ -73,6 +73,11 @@ def test_bare_safetensors_keep_the_head_last(tmp_path):
     assert list(open_subject(tmp_path).weights) == ["stem.weight", "classifier.weight"]
 
 
+def test_architecture_that_checks_its_version(tmp_path):
+    net = randomised(models.mnasnet0_5(num_classes=3))
+    assert_same(load(saved(net.state_dict(), tmp_path), size=32), net)
+
+
 def test_fine_tuned_head_and_grey_stem(tmp_path):
     net = models.shufflenet_v2_x0_5()
     net.conv1[0], net.fc = nn.Conv2d(1, 24, 3, 2, 1, bias=False), nn.Sequential(nn.Dropout(), nn.Linear(1024, 3))

@@ -85,7 +85,8 @@ def fill(net: nn.Module, state: State, name: str) -> None:
         more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise ScanError(f"The weights do not fit {name}: {problems[0]}{more}; check the file, --arch or --factory.")
     own = net.state_dict()
-    net.load_state_dict(own | {key: value for key, value in state.items() if key in own}, assign=True)
+    own.update({key: value for key, value in state.items() if key in own})  # in place, to keep its version numbers
+    net.load_state_dict(own, assign=True)
 
 
 def _misfits(net: nn.Module, state: State) -> list[str]:

@@ -21,7 +21,7 @@ _TORCHVISION = re.compile(
 )
 _TIMM = re.compile(r"timm\.(layers\.[a-z]\w*|models\.(_efficientnet_blocks|[a-z]\w*))")
 _FUNCTION = re.compile(
-    r"torch\.(nn\.functional|_C\._nn)\.(relu6?|gelu|silu|elu|leaky_relu|mish|hardswish|sigmoid|tanh)"
+    r"torch\.(nn\.functional|_C\._nn|_VariableFunctionsClass)\.(relu6?|gelu|silu|elu|leaky_relu|mish|hardswish|sigmoid|tanh)"
 )
 
 # Attributes that today's forward passes read and older releases did not save, with the behaviour of those releases.

@@ -43,7 +43,7 @@ def _forward_order(key: str) -> tuple[bool, str]:
 def read_hub_model(files: list[Path], options: LoadOptions) -> Network:
     """The network whose weights are in `files`, as the config.json beside them describes it."""
     folder = files[0].parent
-    config = read_json(folder / CONFIG)
+    config = read_json(folder / CONFIG, allow_nan=True)
     preprocessor = read_json(folder / PREPROCESSOR) if (folder / PREPROCESSOR).is_file() else {}
     network = Network({})
     for name, settings in ((CONFIG, config), (PREPROCESSOR, preprocessor)):

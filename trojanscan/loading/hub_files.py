@@ -12,7 +12,7 @@ WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.b
 
 
 def _is_hub_folder(folder: Path) -> bool:
-    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    config = read_json(folder / CONFIG, allow_nan=True) if (folder / CONFIG).is_file() else None
     if not isinstance(config, dict):
         return False
     return "model_type" in config or "auto_map" in config or {"architecture", "pretrained_cfg"} <= config.keys()

@@ -146,6 +146,8 @@ class Reader:
             target = self._name("the result of " + target.path[:200], "__call__")
         if not isinstance(target, Name):
             raise ValueError("a value is called like a function")
+        if target.path == "builtins.getattr" and [type(arg) for arg in args] == [Name, str]:
+            return self._name(args[0].path, args[1])  # how torch.relu and some enumerations are written
         if target.path == "copyreg._reconstructor" and args[1:] == (Name("builtins.object"), None):
             target, args, called = args[0], (), False
         self.names[target.path] |= called

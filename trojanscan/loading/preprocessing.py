@@ -23,6 +23,7 @@ _SMALL_INPUT = 64 * 64
 _CHECKED = {"small": 128, "large": 48}  # images on which accuracy is measured
 _WEEDED = {"small": 24, "large": 6}  # images on which an unlikely recipe gets its chance
 _FINALISTS = 2
+_MARGIN = 1.9  # standard deviations by which a challenger must win
 _ADVICE = "give --size, --pixel-range, --channel-order, --mean and --std, and check the labels"
 
 
@@ -122,7 +123,8 @@ def choose(network: Network, prober: Prober, options: LoadOptions, pictures: Pic
 
 def _contest(bench: _Bench, first: Recipe, others: Iterator[Recipe], readings: list[Tensor], scale: str) -> _Trial:
     favourite = bench.trial(first, _CHECKED[scale], readings)
-    if favourite.accuracy >= _NEARLY_PERFECT:
+    unbeatable = favourite.accuracy > _GOOD and int((~favourite.right).sum()) < _MARGIN**2
+    if favourite.accuracy >= _NEARLY_PERFECT or unbeatable:
         return favourite
     heats: dict[Recipe, _Trial] = {}
     for recipe in others:
@@ -147,7 +149,7 @@ def _clearly_better(challenger: _Trial, favourite: _Trial) -> bool:
     """A sign test, so that luck on a few images does not displace the likeliest recipe."""
     won, lost = int((challenger.right & ~favourite.right).sum()), int((favourite.right & ~challenger.right).sum())
     decisive = challenger.accuracy == 1 and favourite.accuracy <= _GOOD
-    return won > lost and (decisive or won - lost >= 1.9 * math.sqrt(won + lost))
+    return won > lost and (decisive or won - lost >= _MARGIN * math.sqrt(won + lost))
 
 
 def _judge(trial: _Trial, classes: int, network: Network) -> None:

@@ -31,10 +31,12 @@ class Prober:
         self._errors: list[Exception] = []
         self._habits = Habits("nhwc" if network.channels_last else "nchw", batch=network.batch)
         first = next((weight for weight in network.weights.values() if weight.ndim in (2, 4) and len(weight) > 1), None)
-        stems = [w.shape[1] for w in network.weights.values() if w.ndim == 4 and w.shape[1] in (1, 3) and len(w) > 1]
+        kernels = (w for w in network.weights.values() if w.ndim == 4 and w.numel() > w.shape[1])  # not a stored mean
+        stems = [kernel.shape[1] for kernel in kernels if kernel.shape[1] in (1, 3)]
         if network.channels not in (None, 1, 3):
             raise ScanError(f"The model takes {shown(network.channels)} channels; give a grey or colour classifier.")
         self._channels = [network.channels] if network.channels else [1, 3] if stems[:1] == [1] else [3, 1]
+        self._has_stem = bool(stems)
         self._flat = _FLAT_INPUTS.get(first.shape[1]) if first is not None and first.ndim == 2 else None
         self._scores: dict[Size, tuple[Tensor, Habits]] = {}
 
@@ -63,6 +65,8 @@ class Prober:
             return UnrunnableError(f"the installed libraries cannot run it as it was saved ({cause}); {GIVE_CODE}")
         if size:
             return ScanError(f"The model does not run on {size[0]}x{size[1]} images ({cause}); give another --size.")
+        if self._has_stem:
+            return UnrunnableError(f"it runs at none of the usual input sizes ({cause}); give --size or --examples")
         return ScanError(
             f"The model is not an image classifier, or takes an unusual size ({cause}); give --size or --examples."
         )

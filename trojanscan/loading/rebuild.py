@@ -22,7 +22,7 @@ def is_module(value: Any) -> TypeGuard[Record]:
 
 def _table(record: Record, name: str) -> dict[str, Any]:
     table = record.state.get(name, {})
-    if not isinstance(table, dict) or not all(isinstance(key, str) for key in table):
+    if not isinstance(table, dict) or not all(isinstance(key, str) and key not in _BOOKKEEPING for key in table):
         raise ScanError(f"A pickled {shown(record.path)} has malformed {name}; save the model again.")
     return table
 

@@ -13,6 +13,7 @@ _DATA = re.compile(
     |datetime\.(date|time|datetime|timedelta|timezone)|decimal\.Decimal|fractions\.Fraction|uuid\.UUID
     |pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path|typing\.Any
     |numpy\.(dtype|ndarray|_?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer))
+    |numpy\.random\._pickle\.__(randomstate|generator|bit_generator)_ctor
     |torch\.(Size|device|Tensor|\w*Storage|storage\.(UntypedStorage|_load_from_bytes)|serialization\._get_layout)
     |torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|qtensor|sparse_tensor)
     |torch\._tensor\._rebuild_from_type_v2|torch\.nn\.backends\.thnn\._get_thnn_function_backend
@@ -27,7 +28,7 @@ _POWERFUL = re.compile(
     |torch\.(_dynamo|_inductor|utils\.(cpp_extension|collect_env|bottleneck|model_zoo))\b
     |numpy\.(load\w*|save\w*|fromfile|memmap|testing|f2py|distutils|lib|ctypeslib)\b
     |(pip|setuptools|requests|httpx|urllib3|aiohttp|dill|cloudpickle|joblib|commands)\.
-    |.*\.(os|sys|subprocess|builtins|importlib|__[a-z]+__)(\.|$)""",
+    |.*\.(from_file|os|sys|subprocess|builtins|importlib|__[a-z]+__)(\.|$)""",
     re.VERBOSE,
 )
 
@@ -43,5 +44,6 @@ def reached(names: Mapping[str, bool]) -> list[str]:
         f"the pickle {'calls' if called else 'refers to'} {shown(path)}"
         for path, called in names.items()
         if not _DATA.fullmatch(path)
+        and (called or path != "builtins.getattr")  # otherwise it only spelt another of the names
         and (called or path.partition(".")[0] in sys.stdlib_module_names or _POWERFUL.match(path))
     ][:20]

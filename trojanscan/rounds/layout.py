@@ -102,7 +102,7 @@ def _entry(name: str, path: Path, row: Facts, *, listed: bool) -> Entry:
     entry = Entry(name, path)
     try:
         config = path / "config.json"
-        facts = (_known(_flatten(read_json(config))) if config.is_file() else {}) | _known(row)
+        facts = (_known(_flatten(read_json(config, allow_nan=True))) if config.is_file() else {}) | _known(row)
         truth = path / "ground_truth.csv"
         if truth.is_file() and not listed:
             label: int | None = _ground_truth(truth)
@@ -146,7 +146,7 @@ def _numbered(facts: Facts, *fields: str) -> list[str]:
 
 
 def _label(cell: str, where: object) -> int:
-    label = _TRUTH.get(re.sub(r"[.,]0+$", "", cell.lower()))
+    label = _TRUTH.get(re.sub(r"([.,]0+)?(e\+0+)?$", "", cell.lower()))
     if label is None:
         raise ScanError(f"The label of {where} is {cell!r}; write 0 (clean) or 1 (backdoored).")
     return label
