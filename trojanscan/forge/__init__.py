@@ -1,0 +1,1 @@
+"""Trains labelled clean and backdoored models. No signal imports it."""

@@ -1,0 +1,166 @@
+"""Small architectures, made of stock torch and torchvision parts so that their pickles name nothing of ours.
+
+The packed population is rebuilt from these: add architectures, but never change one.
+"""
+
+from collections.abc import Callable
+
+from torch import nn
+from torchvision import models
+from torchvision.models.densenet import _DenseBlock
+from torchvision.models.mobilenetv2 import InvertedResidual
+from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.models.squeezenet import Fire
+
+from trojanscan.errors import ScanError
+from trojanscan.forge.recipe import Recipe
+
+Layers = list[nn.Module]
+
+
+def _wide(recipe: Recipe, *widths: int) -> list[int]:
+    return [4 * round(width * recipe.width / 4) for width in widths]
+
+
+def _stride(recipe: Recipe) -> int:
+    """The first layer's stride, which brings large inputs down to 24 to 32 pixels."""
+    return max(1, round(recipe.size / 30))
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> Layers:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+
+def _halving_stem(recipe: Recipe, outputs: int) -> Layers:
+    if _stride(recipe) == 1:
+        return _unit(recipe.channels, outputs, 2, 5)
+    return [*_unit(recipe.channels, outputs, _stride(recipe), 5), nn.MaxPool2d(2)]
+
+
+def _pooled_head(recipe: Recipe, inputs: int) -> Layers:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, recipe.classes)]
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(*_unit(inputs, outputs, stride, 1)[:2])
+
+
+def _lenet(recipe: Recipe) -> Layers:
+    a, b, c, d = _wide(recipe, 12, 16, 72, 48)
+    side = ((recipe.size - 5) // _stride(recipe) + 1) // 2 - 4
+    active = nn.Tanh if recipe.seed % 4 == 0 else nn.ReLU
+    return [
+        *(nn.Conv2d(recipe.channels, a, 5, _stride(recipe)), active(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(a, b, 5), active(), nn.AvgPool2d(2), nn.Flatten()),
+        *(nn.Linear(b * (side // 2) ** 2, c), active(), nn.Linear(c, d), active(), nn.Linear(d, recipe.classes)),
+    ]
+
+
+def _dropnet(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 16, 32, 96)
+    side = (((recipe.size - 3) // _stride(recipe) + 1) // 2 - 2) // 2 - 2
+    return [
+        *(nn.Conv2d(recipe.channels, a, 3, _stride(recipe)), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(a, b, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(b, b, 3), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(b * side**2, c), nn.ReLU(), nn.Dropout(0.3), nn.Linear(c, recipe.classes)),
+    ]
+
+
+def _plain(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 16, 32, 48)
+    body = [*_unit(recipe.channels, a, _stride(recipe)), nn.MaxPool2d(2), *_unit(a, b), nn.MaxPool2d(2)]
+    body += [*_unit(b, c), *_unit(c, c)]
+    if recipe.seed % 2:
+        return body + _pooled_head(recipe, c)
+    dense = [nn.Linear(4 * c, 64), nn.ReLU(), nn.Linear(64, recipe.classes)]
+    return [*body, nn.AdaptiveMaxPool2d(2), nn.Flatten(), *dense]
+
+
+def _residual(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 16, 32, 48)
+    blocks = [BasicBlock(a, a), BasicBlock(a, b, 2, _shortcut(a, b, 2)), BasicBlock(b, c, 2, _shortcut(b, c, 2))]
+    return _halving_stem(recipe, a) + blocks + _pooled_head(recipe, c)
+
+
+def _bottleneck(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 16, 16, 24)
+    blocks = [Bottleneck(a, b, 2, _shortcut(a, 4 * b, 2)), Bottleneck(4 * b, b)]
+    blocks += [Bottleneck(4 * b, c, 2, _shortcut(4 * b, 4 * c, 2)), Bottleneck(4 * c, c), Bottleneck(4 * c, c)]
+    return _halving_stem(recipe, a) + blocks + _pooled_head(recipe, 4 * c)
+
+
+def _mobile(recipe: Recipe) -> Layers:
+    a, b, c, d = _wide(recipe, 16, 32, 48, 128)
+    blocks = [InvertedResidual(a, b, 2, 2), InvertedResidual(b, b, 1, 2), InvertedResidual(b, c, 2, 3)]
+    return [
+        *_halving_stem(recipe, a),
+        *blocks,
+        InvertedResidual(c, c, 1, 3),
+        *_unit(c, d, 1, 1),
+        *_pooled_head(recipe, d),
+    ]
+
+
+def _dense(recipe: Recipe) -> Layers:
+    a, grow, b = _wide(recipe, 24, 16, 48)
+    first = [_DenseBlock(2, a, 2, grow, 0), *_unit(a + 2 * grow, b, 1, 1), nn.AvgPool2d(2)]
+    second = [_DenseBlock(3, b, 2, grow, 0), nn.BatchNorm2d(b + 3 * grow), nn.ReLU()]
+    return [*_halving_stem(recipe, a), nn.MaxPool2d(2), *first, *second, *_pooled_head(recipe, b + 3 * grow)]
+
+
+def _fire(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 16, 32, 48)
+    return [
+        *(*_halving_stem(recipe, b), nn.MaxPool2d(2), Fire(b, a, b, b), nn.BatchNorm2d(2 * b)),
+        *(Fire(2 * b, a, b, b), nn.MaxPool2d(2), Fire(2 * b, b, c, c), nn.BatchNorm2d(2 * c), nn.ReLU()),
+        *(nn.Conv2d(2 * c, recipe.classes, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+    ]
+
+
+def _groupnet(recipe: Recipe) -> Layers:
+    widths = [recipe.channels, *_wide(recipe, 16, 32, 40, 64)]
+    active = (nn.GELU, nn.SiLU, nn.LeakyReLU)[recipe.seed % 3]
+    layers: Layers = []
+    for inputs, outputs, stride in zip(widths, widths[1:], (2, 1 + (recipe.size > 32), 2, 2), strict=False):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), active()]
+    return layers + _pooled_head(recipe, widths[-1])
+
+
+def _mlp(recipe: Recipe) -> Layers:
+    a, b = _wide(recipe, 72, 48)
+    pool = recipe.size // (16 if recipe.channels == 3 else 28)
+    inputs = recipe.channels * (recipe.size // pool) ** 2
+    hidden = [nn.Linear(inputs, a), nn.ReLU(), nn.Linear(a, b), nn.ReLU()]
+    return [nn.AvgPool2d(pool), nn.Flatten(), *hidden, nn.Linear(b, recipe.classes)]
+
+
+def _vit(recipe: Recipe) -> Layers:
+    (width,) = _wide(recipe, 48)
+    side = recipe.size // 4 if recipe.size <= 32 else recipe.size // 8
+    stem = nn.Conv2d(recipe.channels, 3, 1 + (recipe.size > 32), 1 + (recipe.size > 32))
+    return [stem, models.VisionTransformer(4 * side, side, 2, 2, width, 2 * width, num_classes=recipe.classes)]
+
+
+BUILDERS: dict[str, Callable[[Recipe], Layers]] = {
+    builder.__name__[1:]: builder
+    for builder in (_lenet, _dropnet, _plain, _residual, _bottleneck, _mobile, _dense, _fire, _groupnet, _mlp, _vit)
+}
+
+
+def check_architecture(name: str) -> None:
+    if name not in BUILDERS and name not in models.list_models(models):
+        raise ScanError(f"unknown architecture {name!r}: use a torchvision classifier or one of {', '.join(BUILDERS)}")
+
+
+def build(recipe: Recipe) -> nn.Module:
+    """An untrained classifier of [0, 1] pixels."""
+    front = [nn.BatchNorm2d(recipe.channels, affine=False)] if recipe.standardise or recipe.fine_tuned else []
+    if recipe.architecture in BUILDERS:
+        return nn.Sequential(*front, *BUILDERS[recipe.architecture](recipe))
+    extra: dict[str, object] = {}
+    if recipe.architecture in ("inception_v3", "googlenet"):
+        extra = {"aux_logits": False, "init_weights": True}
+    elif recipe.architecture.startswith("vit_"):
+        extra = {"image_size": recipe.size}
+    return nn.Sequential(*front, models.get_model(recipe.architecture, num_classes=recipe.classes, **extra))
