@@ -1,0 +1,96 @@
+"""The one place that looks inside a running network. A dispatch mode serves eager and TorchScript models alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trojanscan.loading.classifier import Classifier
+
+aten = torch.ops.aten
+# For each operator that is a layer: the argument that holds its weight, and whether that is transposed.
+WEIGHT_ARGUMENT = {
+    aten.convolution.default: (1, False),
+    aten._convolution.default: (1, False),
+    aten.addmm.default: (2, True),
+    aten.mm.default: (1, True),
+}
+# Writing one activation takes about as long as this many multiplications.
+WORK_OF_AN_ACTIVATION = 100
+
+Visitor = Callable[[int, Tensor, Tensor], Tensor | None]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution or matrix product, named by its turn to run. `weight` has a row for each channel."""
+
+    call: int
+    weight: Tensor
+    activations: int
+
+    @property
+    def channels(self) -> int:
+        return len(self.weight)
+
+    @property
+    def work(self) -> int:
+        return self.activations * (self.weight[0].numel() + WORK_OF_AN_ACTIVATION)
+
+
+class _Tap(TorchDispatchMode):
+    def __init__(self, visit: Visitor) -> None:
+        super().__init__()
+        self.visit, self.calls = visit, 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # shielding the mode from the compiler would import the compiler, which takes a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func not in WEIGHT_ARGUMENT:
+            return output
+        position, transposed = WEIGHT_ARGUMENT[func]
+        changed = self.visit(self.calls, args[position].T if transposed else args[position], output)
+        self.calls += 1
+        return output if changed is None else changed
+
+
+def run_tapped(model: nn.Module, images: Tensor, visit: Visitor) -> Tensor:
+    """Run the model, showing `visit` each layer's turn, weight and output. It may return another output."""
+    with torch.no_grad(), torch.jit.optimized_execution(False), _Tap(visit):
+        return model(images)
+
+
+def by_channel(output: Tensor, batch: int) -> Tensor:
+    """A layer's output as (image, channel, place), for feature maps and token rows alike."""
+    if output.ndim == 2:
+        return output.reshape(batch, -1, output.shape[1]).transpose(1, 2)
+    return output.reshape(batch, output.shape[1], -1)
+
+
+def fixed_batch(model: nn.Module) -> int | None:
+    """The only batch size that the network takes, if it has one. Larger batches would run each layer repeatedly."""
+    return model.habits.batch if isinstance(model, Classifier) else None
+
+
+def trace_layers(model: nn.Module, image: Tensor) -> list[Layer]:
+    """The layers that work on the image, in running order. Products of weights alone do not grow with the batch."""
+
+    def trace(batch: int) -> list[tuple[Tensor, torch.Size]]:
+        seen: list[tuple[Tensor, torch.Size]] = []
+        run_tapped(model, image.repeat(batch, 1, 1, 1), lambda _, weight, output: seen.append((weight, output.shape)))
+        return seen
+
+    fixed = fixed_batch(model)
+    batch = fixed or 2
+    first, second = (trace(fixed),) * 2 if fixed else (trace(2), trace(3))
+    return [
+        Layer(call, weight, shape.numel() // batch)
+        for call, ((weight, shape), (_, larger)) in enumerate(zip(first, second, strict=False))
+        if shape[0] % batch == 0 and shape[1] == len(weight) and (fixed or 3 * shape[0] == 2 * larger[0])
+    ]
