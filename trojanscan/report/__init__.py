@@ -1,0 +1,1 @@
+"""A verdict as text, a table of scores or a page."""

@@ -1,0 +1,1 @@
+"""From evidence to features, and from features to a probability and a suspect class."""

@@ -1,0 +1,107 @@
+"""Findings and a detector make a verdict."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from trojanscan.settings import Settings
+from trojanscan.signals.last_layer import dixon_q, q_tail
+from trojanscan.signals.search_features import tracks
+from trojanscan.signals.summary import Evidence
+from trojanscan.verdict.bundle import Bundle
+from trojanscan.verdict.features import CASES_THAT_CLEAR, rows_of, sample_of
+from trojanscan.verdict.findings import Findings
+from trojanscan.verdict.judge import Judge, Ruling
+from trojanscan.verdict.reasons import reasons, topology_summary
+from trojanscan.verdict.result import CLEAR, INCONCLUSIVE, SUSPECTED, Exhibits, Verdict
+from trojanscan.verdict.trigger import Trigger
+
+
+def _word(probability: float, judge: Judge, case: str, findings: Findings) -> str:
+    if findings.doubts:
+        return INCONCLUSIVE
+    if probability >= judge.suspect_from:
+        return SUSPECTED
+    may_clear = case in CASES_THAT_CLEAR and not findings.threats
+    return CLEAR if may_clear and probability < judge.clear_below else INCONCLUSIVE
+
+
+def _best_trigger(search: Evidence, ruling: Ruling) -> tuple[Trigger | None, list[int], list[int], list[int]]:
+    """The most convincing trigger for the suspect, the classes that fell to it, its images and their new classes."""
+    rows = [(name, track, i) for (name, _), track in tracks(search).items() for i in range(len(track["targets"]))]
+    working = [
+        (score + min(track["margin"][i], 1) + (track["sources"][i] < 0) * (track["worst"][i] > 0), name, track, i)
+        for score, (name, track, i) in zip(ruling.suspect_scores, rows, strict=True)
+        if track["targets"][i] == ruling.suspect and (track["predicted"][i] == ruling.suspect).any()
+    ]
+    if not working:
+        return None, [], [], []
+    _, name, track, i = max(working, key=lambda row: row[0])
+    shown, first = np.unique(track["shown"][i], return_index=True)
+    predicted = track["predicted"][i][first]
+    flipped = predicted == ruling.suspect
+    source = int(track["sources"][i])
+    trigger = Trigger(
+        family=name,
+        target=ruling.suspect,
+        source=source if source >= 0 else None,
+        flipped=int(flipped.sum()),
+        tried=len(shown),
+        shape=tuple(search["images"].shape[1:]),
+        strength=float(track["strength"]),
+        values=track["rows"][i],
+    )
+    return trigger, np.unique(search["labels"][shown[flipped]]).tolist(), shown.tolist(), predicted.tolist()
+
+
+def decide(model: str, findings: Findings, bundle: Bundle, settings: Settings) -> Verdict:
+    case, skipped, evidence, names = findings.case, list(findings.skipped), findings.evidence, findings.class_names
+    if not bundle.has(case):
+        skipped.append(f"all but the last layer: this detector was not fitted for the case `{case}`")
+        case = "weights"
+    judge = bundle.judge(case)
+    rows = rows_of(sample_of(evidence, findings.passes, case), case)
+    ruling = judge.rule(rows)
+    word = _word(ruling.probability, judge, case, findings)
+    accused = word == SUSPECTED or ruling.probability >= judge.clear_below
+
+    trigger, sources, shown, predicted = None, [], [], []
+    if accused and "search" in evidence and case in CASES_THAT_CLEAR:
+        trigger, sources, shown, predicted = _best_trigger(evidence["search"], ruling)
+    notes = list(findings.notes)
+    if trigger and evidence["search"]["copied"][shown].any():
+        notes.append("A class had one example, so the trigger was checked on a moved copy of that image.")
+    if case not in CASES_THAT_CLEAR:
+        notes.append("Too little of the scan ran to clear a model.")
+    means = evidence["last_layer"]["mean"].astype(float)
+    q = dixon_q(means)
+    thresholds = judge.clear_below, judge.suspect_from
+    verdict = Verdict(
+        model=model,
+        verdict=word,
+        probability=round(ruling.probability, 4),
+        suspect_class=ruling.suspect if accused else None,
+        suspect_name=names[ruling.suspect] if accused and names and ruling.suspect < len(names) else None,
+        source_classes=sources or None,
+        trigger=trigger,
+        q=q,
+        q_class=None if q is None else int(means.argmax()),
+        q_tail=None if q is None else q_tail(q, len(means)),
+        preprocessing=findings.preprocessing,
+        skipped=skipped,
+        warnings=[f"The file tried to reach {threat}." for threat in findings.threats] + findings.doubts,
+        notes=notes,
+        contributions={name: round(value, 4) for name, value in ruling.contributions.items()},
+        topology=topology_summary(evidence["stimulation"]) if "stimulation" in evidence else None,
+        case=case,
+        passes=findings.passes,
+        seed=settings.seed,
+        in_training_set=bundle.was_fitted_on(findings.sha256),
+        sha256=findings.sha256,
+        detector=bundle.name,
+        features={name: float(value[0]) for name, value in rows.model.items()},
+        exhibits=Exhibits(
+            evidence, names, asdict(settings), judge.clean, judge.backdoored, thresholds, shown, predicted
+        ),
+    )
+    return replace(verdict, reasons=reasons(verdict, ruling.suspect, names))

@@ -1,0 +1,114 @@
+"""One scan's features, and the rows that the judge reads from them. Fitting and scanning share this path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from trojanscan.signals.summary import Evidence, Features, largest
+
+# Raise EVIDENCE_VERSION when a signal measures something else, which empties caches, and FEATURE_VERSION when either
+# that or a feature changes. Refit the bundle in the same commit.
+EVIDENCE_VERSION, FEATURE_VERSION = 1, 1
+
+WEIGHT_FAMILIES = ("q", "weights")
+SHORTLIST = 12
+# Budgets below the first are a large model's, and those from the second up a small model's at thorough effort.
+SHORT_BELOW, THOROUGH_FROM = 6000, 40_000
+WITH_EXAMPLES = ("short", "standard", "thorough")
+# The cases that can each be fitted on the scans of which others.
+CASES = {
+    "weights": WITH_EXAMPLES,
+    "forward": WITH_EXAMPLES,
+    "no-examples": ("no-examples",),
+    **dict.fromkeys(WITH_EXAMPLES, WITH_EXAMPLES),
+}
+CASES_THAT_CLEAR = ("no-examples", *WITH_EXAMPLES)
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The features of one scan, at half precision, for the classes that are worth a row."""
+
+    case: str
+    model: Columns
+    class_ids: np.ndarray
+    classes: Columns
+    trigger_targets: np.ndarray
+    triggers: Columns
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A row for each suspect (a trigger, or else a class) with the class that it accuses, and one for the model."""
+
+    accused: np.ndarray
+    suspects: Columns
+    model: Columns
+
+
+def family(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _visible_in(case: str) -> Callable[[str], bool]:
+    if case == "weights":
+        return lambda name: family(name) in WEIGHT_FAMILIES or name == "context.classes"
+    return lambda name: case != "forward" or family(name) != "search"
+
+
+def _shortlist(classes: Columns, visible: Callable[[str], bool]) -> np.ndarray:
+    """With many classes, only those that the signals point at most are judged."""
+    total = np.nansum(
+        [column.astype(float) for name, column in classes.items() if visible(name) and name[-1] == "+"], 0
+    )
+    return np.argsort(-total, kind="stable")[:SHORTLIST]
+
+
+def case_of(signals: set[str], passes: int, complete: bool) -> str:
+    """Which classifier judges a scan with these signals."""
+    if complete and "synthesis" in signals:
+        return "no-examples"
+    if complete:
+        return WITH_EXAMPLES[(passes >= SHORT_BELOW) + (passes >= THOROUGH_FROM)]
+    return "forward" if "stimuli" in signals and "synthesis" not in signals else "weights"
+
+
+def sample_of(evidence: dict[str, Evidence], passes: int, case: str) -> Sample:
+    from trojanscan.signals.registry import FEATURES
+
+    count = len(evidence["last_layer"]["mean"])
+    parts: list[Features] = [FEATURES[name](evidence[name]) for name in FEATURES if name in evidence]
+    parts.append(Features({"context.classes": count, "context.passes": np.floor(np.log2(max(passes, 1)))}))
+
+    def gathered(level: str) -> Columns:
+        columns = (item for part in parts for item in getattr(part, level).items())
+        return {name: np.clip(np.atleast_1d(values), -6e4, 6e4).astype(np.float16) for name, values in columns}
+
+    classes, targets = gathered("classes"), np.concatenate([part.trigger_targets for part in parts])
+    lists = [_shortlist(classes, _visible_in(name)) for name in ("weights", "forward")]
+    kept = np.unique(np.concatenate([targets, *lists]))
+    classes = {name: column[kept] for name, column in classes.items()}
+    return Sample(case, gathered("model"), kept, classes, targets, gathered("triggers"))
+
+
+def rows_of(sample: Sample, case: str, families: tuple[str, ...] | None = None) -> Rows:
+    """What the classifier of a case sees of a sample; `families` narrows that for an ablation."""
+    in_case = _visible_in(case)
+
+    def visible(name: str) -> bool:
+        return in_case(name) and (families is None or family(name) in (*families, "context"))
+
+    triggers = {}
+    if sample.triggers and visible("search."):
+        at = np.searchsorted(sample.class_ids, sample.trigger_targets)
+        triggers = {name: column for name, column in sample.triggers.items() if visible(name)}
+    else:
+        at = _shortlist(sample.classes, _visible_in("weights" if case == "weights" else "forward"))
+    suspects = {name: column[at] for name, column in sample.classes.items() if visible(name)} | triggers
+    model = {name: value for name, value in sample.model.items() if visible(name)}
+    context = {name: value.repeat(len(at)) for name, value in model.items() if family(name) == "context"}
+    peaks = {name: largest(column)[None] for name, column in suspects.items() if name[-1] == "+"}
+    return Rows(sample.class_ids[at], suspects | context, model | peaks)

@@ -1,0 +1,88 @@
+"""A fitted classifier: one LightGBM model scores each suspect, another the whole model, and a logistic joins them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trojanscan.errors import ScanError
+from trojanscan.verdict.features import Columns, Rows, family
+
+if TYPE_CHECKING:
+    import lightgbm
+
+# No round is large enough to justify more certainty.
+LEAST_PROBABILITY = 0.01
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Trees over standardised, named features."""
+
+    booster: "lightgbm.Booster"
+    names: list[str]
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    def _matrix(self, columns: Columns) -> np.ndarray:
+        if missing := [name for name in self.names if name not in columns]:
+            raise ScanError(f"the detector needs the feature {missing[0]}, which this scan lacks: fit it again")
+        return (np.stack([columns[name] for name in self.names], 1) - self.mean) / self.deviation
+
+    def score(self, columns: Columns) -> np.ndarray:
+        return np.asarray(self.booster.predict(self._matrix(columns), raw_score=True, num_threads=1))
+
+    def contributions(self, columns: Columns, row: int) -> dict[str, float]:
+        values = np.asarray(self.booster.predict(self._matrix(columns)[[row]], pred_contrib=True, num_threads=1))
+        return dict(zip(self.names, values[0].tolist(), strict=False))
+
+    def importances(self) -> dict[str, float]:
+        """Each used feature's share of the gain, the largest first."""
+        gain = self.booster.feature_importance("gain")
+        return {self.names[i]: round(float(gain[i] / gain.sum()), 5) for i in np.argsort(-gain) if gain[i] > 0}
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Maps the best suspect's score and the model's score to a probability, for even odds beforehand."""
+
+    weights: tuple[float, float]
+    bias: float
+
+    def probability(self, scores: np.ndarray) -> np.ndarray:
+        odds = np.clip(scores @ self.weights + self.bias, -30, 30)
+        return np.clip(1 / (1 + np.exp(-odds)), LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """`contributions` are in log odds, by signal family."""
+
+    probability: float
+    suspect: int
+    suspect_scores: np.ndarray
+    contributions: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Judge:
+    """`clean` and `backdoored` are the cross-validated probabilities of the models that it was fitted on."""
+
+    suspects: Scorer
+    model: Scorer
+    calibration: Calibration
+    clear_below: float
+    suspect_from: float
+    clean: list[float]
+    backdoored: list[float]
+
+    def rule(self, rows: Rows) -> Ruling:
+        scores = self.suspects.score(rows.suspects)
+        best = int(scores.argmax())
+        parts = self.suspects.contributions(rows.suspects, best), self.model.contributions(rows.model, 0)
+        totals: dict[str, float] = {}
+        for weight, part in zip(self.calibration.weights, parts, strict=True):
+            for name, value in part.items():
+                totals[family(name)] = totals.get(family(name), 0) + weight * value
+        probability = self.calibration.probability(np.array([scores[best], self.model.score(rows.model)[0]]))
+        return Ruling(float(probability), int(rows.accused[best]), scores, totals)
