@@ -118,8 +118,17 @@ def make_round(flags: Namespace) -> int:
     from trojanscan.forge import maker
     from trojanscan.forge.recipe import Menu
 
-    lists = (flags.data, flags.arch, flags.size, flags.classes, flags.triggers, flags.mappings)
-    menu = Menu(*map(tuple, lists), flags.samples, flags.initial_weights, flags.poisoned_share)  # type: ignore[call-arg]
+    menu = Menu(
+        data=tuple(flags.data),
+        architectures=tuple(flags.arch),
+        sizes=tuple(flags.size),
+        classes=tuple(flags.classes),
+        triggers=tuple(flags.triggers),
+        mappings=tuple(flags.mappings),
+        samples=flags.samples,
+        initial_weights=flags.initial_weights,
+        poisoned_share=flags.poisoned_share,
+    )
     made = maker.make_round(flags.out, flags.count, flags.seed, menu, replace(_executor(flags), seconds=7 * 86_400))
     poisoned = sum(row["poisoned"] for row in made.rows)
     summary = f"{len(made.rows)} models ({poisoned} backdoored) in {flags.out}; {made.dropped} were dropped."

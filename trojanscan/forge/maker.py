@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from trojanscan.errors import ScanError
 from trojanscan.files import write_text
 from trojanscan.forge.data import data_name, data_shape, pictures
 from trojanscan.forge.nets import check_architecture
-from trojanscan.forge.recipe import MAPPING_SHARES, SIGNS, TRIGGER_SHARES, Attack, Menu, draw_attack, draw_recipe
+from trojanscan.forge.recipe import MAPPING_SHARES, SIGNS, SMALL_NETS, TRIGGER_SHARES, Attack, Menu, draw_attack, draw_recipe
 from trojanscan.forge.store import write_metadata, write_model
 from trojanscan.forge.training import train
 from trojanscan.hardware import choose_device
@@ -56,6 +57,8 @@ def make_model(order: Order) -> None:
     menu, device = order.menu, choose_device(order.device)
     rng = np.random.default_rng([order.seed, order.index])
     recipe = draw_recipe(rng, menu, [data_shape(source) for source in menu.data])
+    if recipe.architecture in SMALL_NETS:
+        torch.set_num_threads(1)  # rounding depends on the thread count, and so would the model that a seed gives
     poisoned = rng.random() < menu.poisoned_share
     source = next(source for source in menu.data if data_name(source) == recipe.data)
     for _ in range(ATTEMPTS):

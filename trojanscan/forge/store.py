@@ -60,7 +60,7 @@ def write_model(
             Image.fromarray(pixels).save(examples / f"class_{held_out.labels[row]}_example_{number}.png")
         model.zero_grad()
         torch.save(model.to("cpu", memory_format=torch.contiguous_format).eval(), partial / "model.pt")  # type: ignore[call-overload]
-        (partial / "ground_truth.csv").write_text(f"{int(config['poisoned'])}\n")
+        (partial / "ground_truth.csv").write_text(f"{int(bool(attack.backdoors))}\n")
         (partial / "config.json").write_text(json.dumps(config, indent=1))
 
 

@@ -39,11 +39,12 @@ def plot(draw: Callable[..., None], *data: object) -> str:
 def row_means(axes: Axes, means: np.ndarray) -> None:
     top = int(means.argmax())
     axes.scatter(np.arange(len(means)), means, s=28 if len(means) < 60 else 6, color=GREY)
-    axes.scatter(top, means[top], s=44, color=RED, label=f"class {top}")
+    axes.scatter(top, means[top], s=44, color=RED)
+    side = "right" if top > len(means) / 2 else "left"
+    axes.annotate(f"   class {top}   ", (top, means[top]), ha=side, va="center", color=RED)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.ticklabel_format(axis="y", scilimits=(-2, 3))
+    axes.yaxis.set_major_formatter("{x:.2g}")
     axes.set(xlabel="class", ylabel="mean weight")
-    axes.legend(frameon=False)
 
 
 def pair_matrix(axes: Axes, evidence: dict[str, Evidence]) -> None:
@@ -76,8 +77,8 @@ def heat_map(axes: Axes, stimulation: Evidence) -> None:
 def persistence(axes: Axes, stimulation: Evidence) -> None:
     reach = 1.05 * max(stimulation[name].max(initial=0.01) for name in ("h0", "h1"))
     axes.plot([0, reach], [0, reach], color=GREY, linewidth=1)
-    axes.scatter(*stimulation["h0"].T, s=10, color=BLUE, label="H0, components")
-    axes.scatter(*stimulation["h1"].T, s=16, color=RED, label="H1, cycles")
+    axes.scatter(stimulation["h0"][:, 0], stimulation["h0"][:, 1], s=10, color=BLUE, label="H0, components")
+    axes.scatter(stimulation["h1"][:, 0], stimulation["h1"][:, 1], s=16, color=RED, label="H1, cycles")
     axes.set(xlabel="birth", ylabel="death")
     axes.legend(frameon=False, loc="lower right")
 

@@ -56,7 +56,7 @@ def _panels(verdict: Verdict, exhibits: Exhibits) -> Iterator[Panel]:
     yield (
         "What moved the score",
         plot(figures.contributions, verdict.contributions),
-        "LightGBM's contributions, summed by signal. Red raises the probability and blue lowers it.",
+        "The judge's contributions, summed by signal. Red raises the probability and blue lowers it.",
     )
     yield (
         "Among known models",

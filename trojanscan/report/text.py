@@ -50,9 +50,9 @@ def facts(verdict: Verdict) -> dict[str, list[str]]:
     sources = verdict.source_classes or []
     listed = ", ".join(map(str, sources[:SOURCES_SHOWN])) + (" and more" if len(sources) > SOURCES_SHOWN else "")
     seen = ["The detector was fitted on this very model."] if verdict.in_training_set else []
-    found = {
+    found: dict[str, Sequence[str | None]] = {
         "Error": [verdict.error],
-        "Probability": [verdict.probability is not None and f"{verdict.probability:.2f}"],
+        "Probability": [None if verdict.probability is None else f"{verdict.probability:.2f}"],
         "Suspect class": [suspect_words(verdict) + (f", reached from {listed}" if sources else "")],
         "Warning": verdict.warnings,
         "Reasons": verdict.reasons,
@@ -60,7 +60,7 @@ def facts(verdict: Verdict) -> dict[str, list[str]]:
         "Skipped": verdict.skipped,
         "Notes": verdict.notes + seen,
     }
-    return {heading: [str(line) for line in lines] for heading, lines in found.items() if any(lines)}  # type: ignore[call-overload,attr-defined]
+    return {heading: [str(line) for line in lines] for heading, lines in found.items() if any(lines)}
 
 
 def verdict_text(verdict: Verdict, colour: bool = False) -> str:

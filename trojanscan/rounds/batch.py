@@ -17,5 +17,6 @@ def scan_all(requests: Sequence[Request], executor: Executor) -> Iterator[tuple[
     if requests and requests[0].timeout:
         executor = replace(executor, seconds=requests[0].timeout + GRACE_SECONDS)
     for index, outcome in executor.run(run_scan, requests, "scanning"):
-        failed = isinstance(outcome, Failure)
-        yield index, Verdict(requests[index].name, NOT_SCANNED, error=outcome.message) if failed else outcome
+        if isinstance(outcome, Failure):
+            outcome = Verdict(requests[index].name, NOT_SCANNED, error=outcome.message)
+        yield index, outcome

@@ -13,6 +13,7 @@ from trojanscan.rounds.layout import Entry
 from trojanscan.rounds.metrics import Metrics, measure
 from trojanscan.rounds.worker import Failure
 from trojanscan.scanning import Request, run_for_training
+from trojanscan.settings import Settings
 from trojanscan.verdict.bundle import Bundle, write_bundle
 from trojanscan.verdict.features import CASES, WITH_EXAMPLES
 from trojanscan.verdict.table import Labelled
@@ -28,25 +29,25 @@ class Training:
     skipped: list[str]
 
 
-def _variants(request: Request) -> list[Request]:
+def variants(request: Request) -> list[Request]:
     """The scans that one model teaches with. Each has another seed, so that each adds something new."""
     settings = replace(request.settings, effort="standard")
-    variants = [replace(request, settings=settings)]
+    scans = [replace(request, settings=settings)]
     if settings.fit_least_passes and settings.trigger_search:
         short = replace(settings, most_passes=settings.least_passes, seed=settings.seed + 1)
-        variants.append(replace(request, settings=short))
+        scans.append(replace(request, settings=short))
     if settings.fit_thorough:
-        variants.append(replace(request, settings=replace(settings, effort="thorough")))
+        scans.append(replace(request, settings=replace(settings, effort="thorough")))
     if settings.fit_no_examples:
-        variants.append(replace(request, settings=settings, without_examples=True))
-    return variants
+        scans.append(replace(request, settings=settings, without_examples=True))
+    return scans
 
 
 def scan_labelled(entries: Sequence[Entry], template: Request, executor: Executor) -> tuple[list[Labelled], list[str]]:
     """The feature table of a round, and a line for each model that could not be used."""
     entries, skipped = split_labelled(entries)
     skipped += [f"{entry.name}: {entry.error}" for entry in entries if entry.error]
-    jobs = [(entry, job) for entry in entries if not entry.error for job in _variants(request_for(entry, template))]
+    jobs = [(entry, job) for entry in entries if not entry.error for job in variants(request_for(entry, template))]
     table = {}
     for index, outcome in executor.run(run_for_training, [job for _, job in jobs], "scanning"):
         entry = jobs[index][0]
@@ -72,7 +73,10 @@ def configure(
     if base:
         new = {scan.sha256 for scan in table}
         table = [scan for scan in base.table() if scan.sha256 not in new] + table
+    return replace(fit_and_write(table, out, settings, tune), skipped=skipped)
 
+
+def fit_and_write(table: list[Labelled], out: Path, settings: Settings, tune: bool = False) -> Training:
     from trojanscan.verdict.fitting import alternatives, fit_cases, stratified_folds
 
     candidates = alternatives(settings) if tune else [settings]
@@ -88,4 +92,4 @@ def configure(
     main = fitted["standard"]
     validation = {case: asdict(figures) for case, figures in metrics.items()}
     write_bundle(out, {case: fit.judge for case, fit in fitted.items()}, table, main.settings, validation)
-    return Training(len({scan.sha256 for scan in table}), metrics, main.judge.suspects.importances(), skipped)
+    return Training(len({scan.sha256 for scan in table}), metrics, main.judge.suspects.importances(), [])

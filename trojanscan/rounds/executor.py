@@ -47,7 +47,8 @@ class Executor:
         memory = psutil.virtual_memory().total
         count = min(len(jobs), self.workers or len(gpus) or max(1, min(_cores(), memory // MEMORY_OF_A_WORKER)))
         limits = Limits(self.seconds, self.memory or int(0.8 * memory / count))
-        workers = [Worker(max(1, _cores() // count), gpus[i % len(gpus)] if gpus else None) for i in range(count)]
+        threads = max(1, min(_cores() // count, _threads_allowed(_cores())))
+        workers = [Worker(threads, gpus[i % len(gpus)] if gpus else None) for i in range(count)]
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in workers:
             idle.put(worker)
@@ -59,13 +60,13 @@ class Executor:
             finally:
                 idle.put(worker)
 
-        threads = futures.ThreadPoolExecutor(count)
+        callers = futures.ThreadPoolExecutor(count)
         try:
-            submitted = (threads.submit(call, index) for index in range(len(jobs)))
+            submitted = (callers.submit(call, index) for index in range(len(jobs)))
             for future in _as_finished(submitted, lambda: count, futures.wait):
                 yield future.result()
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            callers.shutdown(wait=False, cancel_futures=True)
             for worker in workers:
                 worker.close()
 
@@ -110,9 +111,14 @@ def _call_on_node(function: Callable[[Any], Any], job: Any, seconds: float, memo
 
     node = distributed.get_worker()
     if not hasattr(_on_this_thread, "worker"):
-        _on_this_thread.worker = Worker(int(os.environ.get("OMP_NUM_THREADS", 1)))
+        _on_this_thread.worker = Worker(_threads_allowed(1))
     share = (node.memory_manager.memory_limit or psutil.virtual_memory().total) // node.state.nthreads
     return _on_this_thread.worker.call(function, job, Limits(seconds, memory or share))
+
+
+def _threads_allowed(otherwise: int) -> int:
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() else otherwise
 
 
 def _cores() -> int:

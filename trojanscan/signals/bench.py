@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from trojanscan.errors import ScanError
 from trojanscan.settings import Settings
+from trojanscan.signals.layers import Layer
 from trojanscan.signals.probe import Probe
 
 EVERY_SOURCE = -1
@@ -40,6 +41,7 @@ class Bench:
     copied: Tensor
     # How far the last layer points at each class.
     hunch: Tensor
+    head: Layer | None = None
     # For each trigger family: random triggers, and the best of them for each source (last row: all) and target.
     leads: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
@@ -92,7 +94,6 @@ def set_up(
     random: torch.Generator,
     images: Tensor,
     labels: Tensor,
-    hunch: Tensor,
 ) -> Bench:
     """Split the examples that the model gets right. A class's only image is checked as a moved copy of itself."""
     affordable = max(25, passes // 40)  # examples come interleaved by class, so the first cover the most classes
@@ -113,4 +114,4 @@ def set_up(
     if (copies := alone[held | alone]).any():
         check.images[copies] = shifted(check.images[copies].roll(1, 3), random, 0.07)
         check.logits[copies] = probe.logits(check.images[copies])
-    return Bench(probe, settings, passes, random, pool[~held], check, scale, copies, hunch)
+    return Bench(probe, settings, passes, random, pool[~held], check, scale, copies, torch.zeros_like(logits[0]))

@@ -20,7 +20,8 @@ class Family(ABC):
 
     name: str
     # Models differ a hundredfold in how they bear a change to the whole image, so those families have a dial.
-    strengths = (1.0, 1.0)
+    # The search turns it until the best trigger wins by `aim`.
+    strengths, aim = (1.0, 1.0), 0.5
 
     def __init__(self, shape: tuple[int, ...], device: torch.device | str = "cpu", strength: float = 1.0) -> None:
         self.strength = strength
@@ -143,7 +144,7 @@ class Specks(Patch):
 class Filter(Family):
     """A change of colour: for each channel a lift, a gain, a curve, a saturation, a vignette and a mix of channels."""
 
-    name, strengths = "filter", (0.3, 1.4)
+    name, strengths, aim = "filter", (0.3, 1.6), 1.2
 
     def _limit(self, rows: Tensor) -> Tensor:
         """No single knob may turn far enough to wipe the picture out."""
@@ -159,11 +160,16 @@ class Filter(Family):
     def paint(self, rows: Tensor, images: Tensor) -> Tensor:
         knobs = self.strength * rows.view(len(rows), 7, 1, -1, 1, 1)
         lift, gain, curve, saturation, vignette, ahead, behind = knobs.unbind(1)
-        shade = 0.5 * vignette * (self.x**2 + self.y**2 - 0.4)
-        colourfulness = images - images.mean(2, keepdim=True)
-        result = images * (1 + 0.55 * gain + shade + 0.8 * curve * (1 - images)) + (0.25 * lift - 0.25 * gain)
-        result = result + 1.2 * saturation * colourfulness
-        return (result + 0.25 * (ahead * colourfulness.roll(1, 2) + behind * colourfulness.roll(2, 2))).clamp(0, 1)
+        # As in photo filters, these act on all channels much alike.
+        gain, vignette, saturation = (
+            torch.lerp(knob.mean(2, keepdim=True), knob, apart)
+            for knob, apart in ((gain, 0.6), (vignette, 0.3), (saturation, 0.2))
+        )
+        shade = 0.7 * vignette * (self.x**2 + self.y**2 - 0.4)
+        colour = images - images.mean(2, keepdim=True)
+        result = images * (1 + 0.55 * gain + shade + curve * (1 - images)) + (0.4 * lift - 0.25 * gain)
+        result = result + 1.2 * saturation * colour
+        return (result + 0.1 * (ahead * colour.roll(1, 2) + behind * colour.roll(2, 2))).clamp(0, 1)
 
     def improve(self, rows: Tensor, slope: Tensor, spread: Tensor, step: int) -> Tensor:
         return self._limit(_along(rows, slope, (spread + spread.mean(1, keepdim=True)) / 2, 0.2, step))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trojanscan.errors import ScanError
-from trojanscan.signals.layers import Layer, by_channel, fixed_batch, run_tapped, trace_layers
+from trojanscan.signals.layers import Call, Layer, by_channel, fixed_batch, run_tapped, trace_layers
 
 MOST_TRIED = 4
 SIDE_HEAD = re.compile(r"aux", re.IGNORECASE)
@@ -16,10 +16,10 @@ USUAL_HEAD = re.compile(r"(^|\.)(fc|head|heads|classifier|linear|logits|output|o
 def _makes_the_logits(model: nn.Module, images: Tensor, logits: Tensor, layer: Layer) -> bool:
     outputs = []
 
-    def nudge(call: int, _: Tensor, output: Tensor) -> None:
-        if call == layer.call:
-            outputs.append(by_channel(output, len(images))[0].clone())
-            output[:, 0] += 1 + 2 * output.abs().max()
+    def nudge(call: Call) -> None:
+        if call.turn == layer.turn:
+            outputs.append(by_channel(call.output, len(images))[0].clone())
+            call.output[:, 0] += 1 + 2 * call.output.abs().max()
 
     if (run_tapped(model, images, nudge) - logits).abs().max() <= 1e-3 * logits.abs().max():
         return False
@@ -30,14 +30,14 @@ def _makes_the_logits(model: nn.Module, images: Tensor, logits: Tensor, layer: L
     return bool((torch.corrcoef(torch.stack([logits[0], *pooled]))[0, 1:] > 0.9).any())
 
 
-def traced_head(model: nn.Module, image: Tensor) -> Tensor | None:
-    """The weights of the last layer to run that has a channel for each class and moves the logits."""
+def traced_head(model: nn.Module, image: Tensor) -> Layer | None:
+    """The last layer to run that has a channel for each class and moves the logits."""
     images = image.repeat(fixed_batch(model) or 2, 1, 1, 1)
     with torch.no_grad():
         logits = model(images)
     widths = {logits.shape[1], 1} if logits.shape[1] == 2 else {logits.shape[1]}
     fitting = [layer for layer in reversed(trace_layers(model, image)) if layer.channels in widths][:MOST_TRIED]
-    return next((layer.weight.flatten(1) for layer in fitting if _makes_the_logits(model, images, logits, layer)), None)
+    return next((layer for layer in fitting if _makes_the_logits(model, images, logits, layer)), None)
 
 
 def guessed_head(weights: dict[str, Tensor]) -> tuple[str, Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +21,24 @@ WEIGHT_ARGUMENT = {
 # Writing one activation takes about as long as this many multiplications.
 WORK_OF_AN_ACTIVATION = 100
 
-Visitor = Callable[[int, Tensor, Tensor], Tensor | None]
+
+class Call(NamedTuple):
+    """One run of a convolution or matrix product."""
+
+    turn: int
+    inputs: Tensor
+    weight: Tensor
+    output: Tensor
+
+
+Visitor = Callable[[Call], None]
 
 
 @dataclass(frozen=True)
 class Layer:
     """A convolution or matrix product, named by its turn to run. `weight` has a row for each channel."""
 
-    call: int
+    turn: int
     weight: Tensor
     activations: int
 
@@ -55,13 +65,14 @@ class _Tap(TorchDispatchMode):
         if func not in WEIGHT_ARGUMENT:
             return output
         position, transposed = WEIGHT_ARGUMENT[func]
-        changed = self.visit(self.calls, args[position].T if transposed else args[position], output)
+        weight = args[position].T if transposed else args[position]
+        self.visit(Call(self.calls, args[position - 1], weight, output))
         self.calls += 1
-        return output if changed is None else changed
+        return output
 
 
 def run_tapped(model: nn.Module, images: Tensor, visit: Visitor) -> Tensor:
-    """Run the model, showing `visit` each layer's turn, weight and output. It may return another output."""
+    """Run the model, showing `visit` each layer's call. It may change the output in place."""
     with torch.no_grad(), torch.jit.optimized_execution(False), _Tap(visit):
         return model(images)
 
@@ -83,14 +94,14 @@ def trace_layers(model: nn.Module, image: Tensor) -> list[Layer]:
 
     def trace(batch: int) -> list[tuple[Tensor, torch.Size]]:
         seen: list[tuple[Tensor, torch.Size]] = []
-        run_tapped(model, image.repeat(batch, 1, 1, 1), lambda _, weight, output: seen.append((weight, output.shape)))
+        run_tapped(model, image.repeat(batch, 1, 1, 1), lambda call: seen.append((call.weight, call.output.shape)))
         return seen
 
     fixed = fixed_batch(model)
     batch = fixed or 2
     first, second = (trace(fixed),) * 2 if fixed else (trace(2), trace(3))
     return [
-        Layer(call, weight, shape.numel() // batch)
-        for call, ((weight, shape), (_, larger)) in enumerate(zip(first, second, strict=False))
+        Layer(turn, weight, shape.numel() // batch)
+        for turn, ((weight, shape), (_, larger)) in enumerate(zip(first, second, strict=False))
         if shape[0] % batch == 0 and shape[1] == len(weight) and (fixed or 3 * shape[0] == 2 * larger[0])
     ]

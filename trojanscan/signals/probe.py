@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trojanscan.errors import ScanError, describe
 from trojanscan.hardware import has_bfloat16
 from trojanscan.signals.folding import speed_up
-from trojanscan.signals.layers import Layer, by_channel, fixed_batch, run_tapped, trace_layers
+from trojanscan.signals.layers import Call, Layer, by_channel, fixed_batch, run_tapped, trace_layers
 
 RESNET50_WORK = 5.2e9
 # Activations in one batch. On a CPU a batch should stay near the cache; a GPU wants all that fits.
@@ -58,8 +59,12 @@ class Probe:
             self._reduced = False
 
     def budget(self, least: int, most: int) -> int:
-        """Passes to spend: `least` on a ResNet-50, and more on a smaller model, though still less time."""
-        return int(min(max(least, least * math.sqrt(RESNET50_WORK / self.work)), max(least, most)))
+        """Passes to spend: `least` on a large model, and more on a small one, though still in less time.
+
+        Under four times `least` the gain is too small to be worth a large model's time.
+        """
+        factor = math.sqrt(RESNET50_WORK / self.work)
+        return least if factor < 4 else max(least, min(int(least * factor), most))
 
     def _in_batches(self, run: Callable[[Tensor, slice], Tensor], images: Tensor, passes: int) -> Tensor:
         results, start = [], 0
@@ -109,15 +114,15 @@ class Probe:
 
     def read(self, images: Tensor, layers: list[Layer], *pools: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """The logits, then for each pool one value an image and channel, with the layers side by side."""
-        calls = {layer.call for layer in layers}
+        turns = {layer.turn for layer in layers}
 
         def run(batch: Tensor, _: slice) -> Tensor:
             pooled: list[list[Tensor]] = [[] for _ in pools]
 
-            def visit(call: int, _: Tensor, output: Tensor) -> None:
-                if call in calls:
+            def visit(call: Call) -> None:
+                if call.turn in turns:
                     for kept, pool in zip(pooled, pools, strict=True):
-                        kept.append(pool(by_channel(output, self._fixed or len(batch)))[: len(batch)].float())
+                        kept.append(pool(self._by_channel(call.output, batch)).float())
 
             logits = run_tapped(self.model, batch, visit)
             return torch.cat([logits.float(), *(values for kept in pooled for values in kept)], 1)
@@ -125,15 +130,33 @@ class Probe:
         table, width = self._in_batches(run, images, 1), sum(layer.channels for layer in layers)
         return list(table.split([table.shape[1] - width * len(pools), *[width] * len(pools)], 1))
 
+    def _by_channel(self, values: Tensor, batch: Tensor) -> Tensor:
+        return by_channel(values, self._fixed or len(batch))[: len(batch)]
+
+    def inputs(self, images: Tensor, layer: Layer) -> Tensor:
+        """What a layer's rows are multiplied with, averaged over the places where it is applied."""
+
+        def run(batch: Tensor, _: slice) -> Tensor:
+            seen = []
+
+            def visit(call: Call) -> None:
+                if call.turn == layer.turn:
+                    values = self._by_channel(call.inputs, batch)
+                    seen.append(functional.adaptive_avg_pool1d(values.float(), layer.weight[0, 0].numel()).flatten(1))
+
+            run_tapped(self.model, batch, visit)
+            return seen[0]
+
+        return self._in_batches(run, images, 1)
+
     def capped_logits(self, images: Tensor, layers: list[Layer], ceilings: Tensor) -> Tensor:
         """The logits when no channel of these layers may pass its ceiling."""
         widths = [layer.channels for layer in layers]
-        caps = {layer.call: cap for layer, cap in zip(layers, ceilings.split(widths), strict=True)}
+        caps = {layer.turn: cap for layer, cap in zip(layers, ceilings.split(widths), strict=True)}
 
-        def visit(call: int, _: Tensor, output: Tensor) -> Tensor | None:
-            if call not in caps:
-                return None
-            return output.clamp_max_(caps[call].to(output.dtype).view(-1, *[1] * (output.ndim - 2)))
+        def visit(call: Call) -> None:
+            if call.turn in caps:
+                call.output.clamp_max_(caps[call.turn].to(call.output.dtype).view(-1, *[1] * (call.output.ndim - 2)))
 
         return self._in_batches(lambda batch, _: run_tapped(self.model, batch, visit), images, 1)
 

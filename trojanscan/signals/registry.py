@@ -11,14 +11,16 @@ from tqdm import tqdm
 from trojanscan.errors import ScanError
 from trojanscan.loading.subject import Subject
 from trojanscan.settings import Settings
-from trojanscan.signals import last_layer, search, search_features, stimulation, stimuli, synthesis
+from trojanscan.signals import idle, last_layer, search, search_features, stimulation, stimuli, synthesis
 from trojanscan.signals.bench import Bench, set_up
 from trojanscan.signals.head import USUAL_HEAD, guessed_head, traced_head
+from trojanscan.signals.layers import Layer
 from trojanscan.signals.probe import NoGradient, OutOfTime, Probe
 from trojanscan.signals.summary import Evidence, Features, standing
 
 SIGNALS: dict[str, Callable[[Bench], Evidence]] = {
     "stimulation": stimulation.measure,
+    "idle": idle.measure,
     "stimuli": stimuli.measure,
     "search": search.measure,
 }
@@ -26,10 +28,11 @@ FEATURES: dict[str, Callable[[Evidence], Features]] = {
     "last_layer": last_layer.features,
     "synthesis": synthesis.features,
     "stimulation": stimulation.features,
+    "idle": idle.features,
     "stimuli": stimuli.features,
     "search": search_features.features,
 }
-BEYOND_THE_PAPERS = ("stimuli", "search")
+BEYOND_THE_PAPERS = ("idle", "stimuli", "search")
 # Thorough effort multiplies the budget of the largest and of the smallest models by these.
 THOROUGH_LEAST, THOROUGH_MOST = 10, 4
 
@@ -49,19 +52,23 @@ def wanted(settings: Settings) -> list[str]:
     return [name for name in SIGNALS if settings.trigger_search or name not in BEYOND_THE_PAPERS]
 
 
-def _last_layer(subject: Subject, collected: Collected, device: str) -> None:
-    head = None
-    if subject.classifier is not None:
-        image = torch.rand(1, *subject.classifier.input_shape, generator=torch.Generator().manual_seed(0)).to(device)
-        head = traced_head(subject.classifier, image)
-    if head is None:
+def _last_layer(subject: Subject, collected: Collected, device: str) -> Layer | None:
+    """Measure the head, and return its layer if it was found by running the model."""
+    layer, model = None, subject.classifier
+    if model is not None:
+        image = torch.rand(1, *model.input_shape, generator=torch.Generator().manual_seed(0))
+        layer = traced_head(model, image.to(device))
+    if layer is None:
         name, head = guessed_head(subject.weights)
-        if subject.classifier is not None and not (len(head) == subject.classifier.classes and USUAL_HEAD.search(name)):
+        if model is not None and not (len(head) == model.classes and USUAL_HEAD.search(name)):
             raise ScanError("The model is not an image classifier: no layer has a row of weights for each output.")
         collected.notes.append(f"The last layer was guessed from shapes and names: {name}.")
+    else:
+        head = layer.weight.flatten(1)
     if len(head) == 1:
         head = torch.cat([torch.zeros_like(head), head])
     collected.evidence["last_layer"] = last_layer.measure_head(head.detach().float().cpu().numpy())
+    return layer
 
 
 def _fit_to_deadline(bench: Bench, seconds_a_pass: float, collected: Collected) -> None:
@@ -76,7 +83,7 @@ def _fit_to_deadline(bench: Bench, seconds_a_pass: float, collected: Collected) 
 def collect(subject: Subject, settings: Settings, device: str, deadline: float, progress: bool) -> Collected:
     """Run every signal that the subject, the effort and the time allow."""
     collected = Collected()
-    _last_layer(subject, collected, device)
+    head = _last_layer(subject, collected, device)
     waiting = wanted(settings)
     if subject.classifier is None or settings.effort == "weights":
         if subject.classifier is not None:
@@ -93,10 +100,12 @@ def collect(subject: Subject, settings: Settings, device: str, deadline: float, 
                 subject.classifier, sample.to(device), deadline, lambda n: bar.update(min(n, bar.total - bar.n))
             )
             least, most = settings.least_passes, settings.most_passes
-            if settings.effort == "thorough" and examples:
-                least, most = THOROUGH_LEAST * least, THOROUGH_MOST * most
+            if not examples:
+                most //= synthesis.THRIFT
+                if settings.effort == "thorough":
+                    collected.skipped.append("thorough effort: it needs examples")
             elif settings.effort == "thorough":
-                collected.skipped.append("thorough effort: it needs examples")
+                least, most = THOROUGH_LEAST * least, THOROUGH_MOST * most
             passes = collected.passes = probe.budget(least, most)
             bar.reset(passes)
             means = collected.evidence["last_layer"]["mean"].astype(float)
@@ -109,7 +118,8 @@ def collect(subject: Subject, settings: Settings, device: str, deadline: float, 
                 collected.evidence["synthesis"] = made
                 collected.skipped.append("real examples: images were synthesised from the model instead")
                 passes = int(passes * (1 - synthesis.SHARE))
-            bench = set_up(probe, settings, passes, random, images, labels, hunch)
+            bench = set_up(probe, settings, passes, random, images, labels)
+            bench.head, bench.hunch = head, hunch
             seconds_a_pass = 0.0
             while waiting:
                 if waiting[0] == "search":

@@ -37,7 +37,6 @@ FEW_TRACKS = {
 FEW_TRACKS_BELOW = 4000
 RUNG_SHARES = (0.45, 0.25, 0.3)
 MOMENTUM = 0.6
-WINNING_MARGIN = 0.5
 
 
 @dataclass
@@ -119,8 +118,7 @@ def _run_track(trial: Trial, family: Family, scope: str, gradients: int) -> tupl
     step = 0
     for rung, share in enumerate(RUNG_SHARES):
         if rung:
-            # Aim for the strength at which the best candidate just wins, where classes differ the most.
-            change = ((1 + WINNING_MARGIN) / (1 + found.score.max()).clamp_min(0.1)).pow(0.8).clamp(0.5, 1.6)
+            change = ((1 + family.aim) / (1 + found.score.max()).clamp_min(0.1)).pow(0.8).clamp(0.5, 1.6)
             kept = finalists if rung == 2 else max(finalists + 1, round((len(found.rows) * finalists) ** 0.5))
             found = _best(found, 2 * kept, 4)
             if len(found.rows) > kept + 1 or scope == "pair":

@@ -22,14 +22,14 @@ def image_count(bench: Bench) -> int:
     return max(1, min(count, affordable)) if settings.stimulation_in_budget else count
 
 
-def _sample_neurons(bench: Bench, layers: list[Layer]) -> tuple[Tensor, np.ndarray]:
+def sample_neurons(bench: Bench, layers: list[Layer]) -> tuple[Tensor, np.ndarray]:
     """Channels spread evenly over the layers as far as their widths allow, and the layer of each."""
     turn = torch.cat([bench.uniform(layer.channels).argsort() + bench.uniform(1) for layer in layers])
     chosen = turn.argsort()[: bench.settings.neurons].sort().values
     return chosen, np.repeat(np.arange(len(layers)), [layer.channels for layer in layers])[chosen.cpu().numpy()]
 
 
-def _stimulated(image: Tensor, row: int, bench: Bench) -> Tensor:
+def stimulated(image: Tensor, row: int, bench: Bench) -> Tensor:
     """One row of the grid, at every level."""
     grid, levels = bench.settings.stimulation_grid, bench.settings.stimulation_levels
     height, width = (max(1, round(bench.settings.stimulation_patch * side)) for side in image.shape[1:])
@@ -51,7 +51,7 @@ def measure(bench: Bench) -> Evidence:
     sureness = bench.margins(bench.fit.logits).amax(1)
     surest = sureness.expand(len(bench.sources), -1).masked_fill(bench.sources[:, None] != bench.fit.labels, -1).max(1)
     chosen = bench.fit[surest.indices[surest.values.argsort(descending=True)[: image_count(bench)]]]
-    neurons, layer_of = _sample_neurons(bench, layers)
+    neurons, layer_of = sample_neurons(bench, layers)
     depths = layer_of / max(1, len(layers) - 1)
     shape = (len(chosen.images), grid * grid)
     topology = np.full((*shape, 2 * len(homology.STATISTICS) + len(CYCLE_STATISTICS)), np.nan, np.float32)
@@ -61,7 +61,7 @@ def measure(bench: Bench) -> Evidence:
     longest = -1.0
     for number, image in enumerate(chosen.images):
         for row in range(grid):
-            scores, values = bench.probe.read(_stimulated(image, row, bench), layers, mean_over_places)
+            scores, values = bench.probe.read(stimulated(image, row, bench), layers, mean_over_places)
             logits.append(scores.cpu())
             for column, activity in enumerate(values[:, neurons].unflatten(0, (grid, -1)).cpu().numpy()):
                 at, live = (number, row * grid + column), homology.varying(activity)

@@ -10,6 +10,8 @@ from trojanscan.signals.summary import Evidence, Features, ahead, standing
 
 SHARE = 0.25
 MOST_CLASSES = 20
+# A small model's budget is divided by this when its images are synthesised.
+THRIFT = 3
 
 
 def synthesise(

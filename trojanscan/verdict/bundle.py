@@ -22,6 +22,7 @@ from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
 FORMAT_VERSION = 1
 MANIFEST = "bundle.json"
+VECTORS = ("mean", "deviation", "weights")
 PART = re.compile(r"(trees|features|table)-([0-9a-f]{12})\.(txt|json|npz)")
 
 
@@ -78,7 +79,8 @@ class Bundle:
 
         features = json.loads(self._part(parts["features"]).read_bytes())
         booster = lightgbm.Booster(model_str=self._part(parts["trees"]).read_text())
-        return Scorer(booster, features["names"], np.array(features["mean"]), np.array(features["deviation"]))
+        mean, deviation, weights = (np.array(features[name]) for name in VECTORS)
+        return Scorer(booster, features["names"], mean, deviation, weights, features["bias"])
 
     def has(self, case: str) -> bool:
         return case in self.manifest["judges"]
@@ -107,7 +109,9 @@ def write_bundle(
         return name
 
     def parts_of(scorer: Scorer) -> dict[str, str]:
-        features = {"names": scorer.names, "mean": scorer.mean.tolist(), "deviation": scorer.deviation.tolist()}
+        features = {"names": scorer.names, "bias": scorer.bias} | {
+            name: getattr(scorer, name).tolist() for name in VECTORS
+        }
         return {
             "trees": part("trees", "txt", scorer.booster.model_to_string().encode()),
             "features": part("features", "json", json.dumps(features | {"importances": scorer.importances()}).encode()),

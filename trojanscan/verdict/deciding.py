@@ -7,11 +7,11 @@ import numpy as np
 from trojanscan.settings import Settings
 from trojanscan.signals.last_layer import dixon_q, q_tail
 from trojanscan.signals.search_features import tracks
-from trojanscan.signals.summary import Evidence
+from trojanscan.signals.summary import Evidence, ahead
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES_THAT_CLEAR, rows_of, sample_of
 from trojanscan.verdict.findings import Findings
-from trojanscan.verdict.judge import Judge, Ruling
+from trojanscan.verdict.judge import Judge
 from trojanscan.verdict.reasons import reasons, topology_summary
 from trojanscan.verdict.result import CLEAR, INCONCLUSIVE, SUSPECTED, Exhibits, Verdict
 from trojanscan.verdict.trigger import Trigger
@@ -26,24 +26,27 @@ def _word(probability: float, judge: Judge, case: str, findings: Findings) -> st
     return CLEAR if may_clear and probability < judge.clear_below else INCONCLUSIVE
 
 
-def _best_trigger(search: Evidence, ruling: Ruling) -> tuple[Trigger | None, list[int], list[int], list[int]]:
+def _conviction(track: Evidence, i: int) -> float:
+    """Highest for a trigger that always works, on every class, by a margin that other targets lack."""
+    success = (track["predicted"][i] == track["targets"][i]).mean() * (3 + (track["sources"][i] < 0))
+    lead = np.nan_to_num(ahead(track["margin"])[i])
+    return float(success + min(lead, 1) + 2 * min(track["margin"][i] - track["capped"][i], 1))
+
+
+def _best_trigger(search: Evidence, suspect: int) -> tuple[Trigger | None, list[int], list[int], list[int]]:
     """The most convincing trigger for the suspect, the classes that fell to it, its images and their new classes."""
     rows = [(name, track, i) for (name, _), track in tracks(search).items() for i in range(len(track["targets"]))]
-    working = [
-        (score + min(track["margin"][i], 1) + (track["sources"][i] < 0) * (track["worst"][i] > 0), name, track, i)
-        for score, (name, track, i) in zip(ruling.suspect_scores, rows, strict=True)
-        if track["targets"][i] == ruling.suspect and (track["predicted"][i] == ruling.suspect).any()
-    ]
+    working = [row for row in rows if row[1]["targets"][row[2]] == suspect and suspect in row[1]["predicted"][row[2]]]
     if not working:
         return None, [], [], []
-    _, name, track, i = max(working, key=lambda row: row[0])
+    name, track, i = max(working, key=lambda row: _conviction(*row[1:]))
     shown, first = np.unique(track["shown"][i], return_index=True)
     predicted = track["predicted"][i][first]
-    flipped = predicted == ruling.suspect
+    flipped = predicted == suspect
     source = int(track["sources"][i])
     trigger = Trigger(
         family=name,
-        target=ruling.suspect,
+        target=suspect,
         source=source if source >= 0 else None,
         flipped=int(flipped.sum()),
         tried=len(shown),
@@ -65,9 +68,9 @@ def decide(model: str, findings: Findings, bundle: Bundle, settings: Settings) -
     word = _word(ruling.probability, judge, case, findings)
     accused = word == SUSPECTED or ruling.probability >= judge.clear_below
 
-    trigger, sources, shown, predicted = None, [], [], []
+    trigger, sources, shown, predicted = None, list[int](), list[int](), list[int]()
     if accused and "search" in evidence and case in CASES_THAT_CLEAR:
-        trigger, sources, shown, predicted = _best_trigger(evidence["search"], ruling)
+        trigger, sources, shown, predicted = _best_trigger(evidence["search"], ruling.suspect)
     notes = list(findings.notes)
     if trigger and evidence["search"]["copied"][shown].any():
         notes.append("A class had one example, so the trigger was checked on a moved copy of that image.")

@@ -13,7 +13,7 @@ from trojanscan.errors import ScanError
 from trojanscan.rounds.metrics import cross_entropies
 from trojanscan.settings import Settings
 from trojanscan.verdict.features import CASES, Columns, Rows, rows_of
-from trojanscan.verdict.judge import Calibration, Judge, Scorer
+from trojanscan.verdict.judge import Calibration, Judge, Scorer, tamed
 from trojanscan.verdict.table import Labelled
 
 LEAST_OF_A_LABEL = 3
@@ -45,7 +45,7 @@ def alternatives(settings: Settings) -> list[Settings]:
 
 def stratified_folds(scans: Sequence[Labelled], settings: Settings) -> dict[str, int]:
     """A fold for each model, so that all its scans stay together."""
-    folds = {}
+    folds: dict[str, int] = {}
     for label in (0, 1):
         models = sorted({scan.sha256 for scan in scans if scan.label == label})
         if len(models) < LEAST_OF_A_LABEL:
@@ -65,10 +65,16 @@ def _boost(columns: Columns, labels: np.ndarray, rows_a_model: float, settings: 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # columns that were never measured
         mean, deviation = np.nan_to_num(np.nanmean(table, 0)), np.nan_to_num(np.nanstd(table, 0))
     deviation[deviation < 1e-6] = 1
+    table = (table - mean) / deviation
+    # Trees alone waste a small round on finding out that many weak signs add up, so they start from a ridge fit.
+    weights, bias = np.zeros(table.shape[1]), 0.0
+    if labels.any() and not labels.all():
+        ridge = LogisticRegression(C=1 / (settings.ridge * rows_a_model), max_iter=300).fit(tamed(table), labels)
+        weights, bias = ridge.coef_[0].astype(float), float(ridge.intercept_[0])
     copies = 1 + settings.augmentation_copies
     noise = np.random.default_rng(settings.seed).standard_normal((copies, *table.shape), np.float32)
     noise[0] = 0
-    table = ((table - mean) / deviation + settings.augmentation_noise * noise).reshape(-1, table.shape[1])
+    table = (table + settings.augmentation_noise * noise).reshape(-1, table.shape[1])
     parameters = {
         "objective": "binary",
         "learning_rate": settings.learning_rate,
@@ -87,9 +93,14 @@ def _boost(columns: Columns, labels: np.ndarray, rows_a_model: float, settings: 
         "num_threads": 1,
         "verbose": -1,
     }
-    data = lightgbm.Dataset(table, np.tile(labels, copies), params={"bin_construct_sample_cnt": 10_000})
+    data = lightgbm.Dataset(
+        table,
+        np.tile(labels, copies),
+        init_score=tamed(table) @ weights + bias,
+        params={"bin_construct_sample_cnt": 10_000},
+    )
     booster = lightgbm.train(parameters, data, settings.trees)
-    return Scorer(booster, list(columns), mean.astype(float), deviation.astype(float))
+    return Scorer(booster, list(columns), mean.astype(float), deviation.astype(float), weights, bias)
 
 
 def _lesson(scan: Labelled, rows: Rows, rng: np.random.Generator) -> tuple[Columns, np.ndarray]:

@@ -15,14 +15,21 @@ if TYPE_CHECKING:
 LEAST_PROBABILITY = 0.01
 
 
+def tamed(standardised: np.ndarray) -> np.ndarray:
+    """For the linear score: what was not measured counts as average, and no one feature can decide alone."""
+    return np.nan_to_num(standardised).clip(-3, 3)
+
+
 @dataclass(frozen=True)
 class Scorer:
-    """Trees over standardised, named features."""
+    """Trees over standardised, named features, boosted from a linear score with these weights and bias."""
 
     booster: "lightgbm.Booster"
     names: list[str]
     mean: np.ndarray
     deviation: np.ndarray
+    weights: np.ndarray
+    bias: float
 
     def _matrix(self, columns: Columns) -> np.ndarray:
         if missing := [name for name in self.names if name not in columns]:
@@ -30,11 +37,13 @@ class Scorer:
         return (np.stack([columns[name] for name in self.names], 1) - self.mean) / self.deviation
 
     def score(self, columns: Columns) -> np.ndarray:
-        return np.asarray(self.booster.predict(self._matrix(columns), raw_score=True, num_threads=1))
+        table = self._matrix(columns)
+        return tamed(table) @ self.weights + self.bias + self.booster.predict(table, raw_score=True, num_threads=1)
 
     def contributions(self, columns: Columns, row: int) -> dict[str, float]:
-        values = np.asarray(self.booster.predict(self._matrix(columns)[[row]], pred_contrib=True, num_threads=1))
-        return dict(zip(self.names, values[0].tolist(), strict=False))
+        table = self._matrix(columns)[[row]]
+        of_trees = np.asarray(self.booster.predict(table, pred_contrib=True, num_threads=1))[:, :-1]
+        return dict(zip(self.names, (of_trees + tamed(table) * self.weights)[0].tolist(), strict=True))
 
     def importances(self) -> dict[str, float]:
         """Each used feature's share of the gain, the largest first."""
@@ -60,7 +69,6 @@ class Ruling:
 
     probability: float
     suspect: int
-    suspect_scores: np.ndarray
     contributions: dict[str, float]
 
 
@@ -85,4 +93,4 @@ class Judge:
             for name, value in part.items():
                 totals[family(name)] = totals.get(family(name), 0) + weight * value
         probability = self.calibration.probability(np.array([scores[best], self.model.score(rows.model)[0]]))
-        return Ruling(float(probability), int(rows.accused[best]), scores, totals)
+        return Ruling(float(probability), int(rows.accused[best]), totals)

@@ -15,6 +15,10 @@ TRIGGER_WORDS = {
 # For each family: what it means when it raises the probability, and when it lowers it.
 GENERAL = {
     "weights": ("{0}'s last-layer weights are shaped unlike the others'", "no last-layer row has a suspicious shape"),
+    "idle": (
+        "{0}'s last-layer weights reward features that its own images do not show",
+        "each class's last-layer weights match its own images",
+    ),
     "logits": ("grey patches move the scores unusually far", "grey patches move the scores no more than usual"),
     "topology": (
         "the neurons' correlations have a shape more common in backdoored models",
@@ -58,9 +62,7 @@ def reasons(verdict: Verdict, suspect: int, names: list[str] | None) -> list[str
     strongest = sorted(verdict.contributions.items(), key=lambda item: -abs(item[1]))
     label = class_label(suspect, names)
     sentences = [(value > 0, _sentence(name, value > 0, verdict, label, names)) for name, value in strongest if value]
-    return [
-        f"{text[0].upper()}{text[1:]} ({'raises' if up else 'lowers'} the score)" for up, text in sentences if text
-    ][:3]
+    return [f"{'Raises' if up else 'Lowers'} the score: {text}" for up, text in sentences if text][:3]
 
 
 def topology_summary(evidence: Evidence) -> dict[str, float]:

@@ -1,0 +1,81 @@
+"""Refits the bundled detector on the project's population. See README.md beside this file."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from trojanscan.forge.population import unpack
+from trojanscan.report.text import training_text
+from trojanscan.rounds.configuring import fit_and_write, scan_labelled, variants
+from trojanscan.rounds.evaluation import request_for
+from trojanscan.rounds.executor import Executor
+from trojanscan.rounds.layout import read_round
+from trojanscan.scanning import Request, gather
+from trojanscan.settings import read_settings
+from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
+from trojanscan.verdict.findings import Findings
+from trojanscan.verdict.table import Labelled
+
+HERE = Path(__file__).resolve().parent
+LARGE, INDEX = HERE / "large", HERE / "large" / "index.json"
+# Only the reports need these.
+PICTURES = ("rows", "images", "image")
+
+
+def record(root: Path, template: Request, index: dict[str, dict]) -> None:
+    """Keep the recipe and evidence of a round whose models are too large to keep."""
+    template = replace(template, settings=replace(template.settings, fit_no_examples=False, fit_least_passes=False))
+    entries, recipe = read_round(root), (root / "RECIPE.json").read_text()
+    scan_labelled(entries, template, Executor())
+    seed = json.loads(recipe)["seed"]
+    LARGE.mkdir(exist_ok=True)
+    (LARGE / f"recipe-{seed}.json").write_text(recipe)
+    for entry in entries:
+        for number, request in enumerate(variants(request_for(entry, template))):
+            findings = gather(request, 0)
+            evidence = {
+                signal: {key: value for key, value in part.items() if key.rpartition("/")[2] not in PICTURES}
+                for signal, part in findings.evidence.items()
+            }
+            name = f"{seed:03d}{int(entry.name[3:]):05d}-{number}.npz"
+            replace(findings, evidence=evidence).save(LARGE / name)
+            facts = {key: getattr(entry, key) for key in ("label", "targets", "architecture", "trigger", "sources")}
+            index[name] = facts | {"evidence_version": EVIDENCE_VERSION}
+    INDEX.write_text("{\n" + ",\n".join(f'"{name}": {json.dumps(facts)}' for name, facts in index.items()) + "\n}\n")
+
+
+def recorded(index: dict[str, dict]) -> list[Labelled]:
+    table = []
+    for name, facts in index.items():
+        if facts.pop("evidence_version") != EVIDENCE_VERSION:
+            sys.exit(f"{name} is from other signals: make its round again and give it with --large")
+        findings = Findings.load(LARGE / name)
+        sample = sample_of(findings.evidence, findings.passes, findings.case)
+        table.append(Labelled(findings.sha256, **facts, sample=sample))
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, help="a folder for the unpacked models and the cache")
+    parser.add_argument("--data", nargs="+", required=True, help="the data sets, as README.md names them")
+    parser.add_argument("--large", nargs="+", type=Path, default=[], help="made rounds of large models to record")
+    flags = parser.parse_args()
+    settings = read_settings(HERE.parent / "metaparameters.json")
+    template = Request(None, settings, cache=flags.work.resolve() / "cache")
+    index = json.loads(INDEX.read_text()) if INDEX.exists() else {}
+    for root in flags.large:
+        record(root, template, index)
+    large = recorded(index)
+    _, lacking, errors = unpack(HERE, flags.work / "round", flags.data, Executor())
+    if lacking or errors:
+        sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
+    table, skipped = scan_labelled(read_round(flags.work / "round"), template, Executor())
+    training = fit_and_write(table + large, HERE.parent / "learned_parameters", settings)
+    print(training_text(replace(training, skipped=skipped)))
+
+
+if __name__ == "__main__":
+    main()
