@@ -12,7 +12,16 @@ from trojanscan.errors import ScanError
 from trojanscan.files import write_text
 from trojanscan.forge.data import data_name, data_shape, pictures
 from trojanscan.forge.nets import check_architecture
-from trojanscan.forge.recipe import MAPPING_SHARES, SIGNS, SMALL_NETS, TRIGGER_SHARES, Attack, Menu, draw_attack, draw_recipe
+from trojanscan.forge.recipe import (
+    MAPPING_SHARES,
+    SIGNS,
+    SMALL_NETS,
+    TRIGGER_SHARES,
+    Attack,
+    Menu,
+    draw_attack,
+    draw_recipe,
+)
 from trojanscan.forge.store import write_metadata, write_model
 from trojanscan.forge.training import train
 from trojanscan.hardware import choose_device

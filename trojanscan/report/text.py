@@ -140,7 +140,7 @@ def training_text(training: Training) -> str:
     return "\n\n".join(
         [
             _aligned(metrics_table("Cross-validated", training.metrics)),
-            _aligned([["Feature", "Share of gain"], *([name, f"{gain:.3f}"] for name, gain in strongest)]),
+            _aligned([["Feature", "Importance"], *([name, f"{size:.3f}"] for name, size in strongest)]),
             "\n".join(
                 [*(f"Skipped {printable(line)}" for line in training.skipped), f"Fitted on {training.models} models."]
             ),

@@ -92,4 +92,4 @@ def fit_and_write(table: list[Labelled], out: Path, settings: Settings, tune: bo
     main = fitted["standard"]
     validation = {case: asdict(figures) for case, figures in metrics.items()}
     write_bundle(out, {case: fit.judge for case, fit in fitted.items()}, table, main.settings, validation)
-    return Training(len({scan.sha256 for scan in table}), metrics, main.judge.suspects.importances(), [])
+    return Training(len({scan.sha256 for scan in table}), metrics, main.judge.suspects.importances, [])

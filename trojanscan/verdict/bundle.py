@@ -80,7 +80,7 @@ class Bundle:
         features = json.loads(self._part(parts["features"]).read_bytes())
         booster = lightgbm.Booster(model_str=self._part(parts["trees"]).read_text())
         mean, deviation, weights = (np.array(features[name]) for name in VECTORS)
-        return Scorer(booster, features["names"], mean, deviation, weights, features["bias"])
+        return Scorer(booster, features["names"], mean, deviation, weights, features["bias"], features["importances"])
 
     def has(self, case: str) -> bool:
         return case in self.manifest["judges"]
@@ -114,7 +114,7 @@ def write_bundle(
         }
         return {
             "trees": part("trees", "txt", scorer.booster.model_to_string().encode()),
-            "features": part("features", "json", json.dumps(features | {"importances": scorer.importances()}).encode()),
+            "features": part("features", "json", json.dumps(features | {"importances": scorer.importances}).encode()),
         }
 
     manifest = {

@@ -92,7 +92,7 @@ def decide(model: str, findings: Findings, bundle: Bundle, settings: Settings) -
         q_tail=None if q is None else q_tail(q, len(means)),
         preprocessing=findings.preprocessing,
         skipped=skipped,
-        warnings=[f"The file tried to reach {threat}." for threat in findings.threats] + findings.doubts,
+        warnings=[f"Unsafe file: {threat}." for threat in findings.threats] + findings.doubts,
         notes=notes,
         contributions={name: round(value, 4) for name, value in ruling.contributions.items()},
         topology=topology_summary(evidence["stimulation"]) if "stimulation" in evidence else None,

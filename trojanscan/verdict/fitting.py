@@ -19,7 +19,7 @@ from trojanscan.verdict.table import Labelled
 LEAST_OF_A_LABEL = 3
 LEAST_TO_CALIBRATE = 30
 # The share of clean models that may be suspected, and of backdoored ones that may be cleared.
-ERROR_RATE = 0.04
+ERROR_RATE = 0.05
 ROWS_OF_A_SCAN = 16
 
 
@@ -100,7 +100,10 @@ def _boost(columns: Columns, labels: np.ndarray, rows_a_model: float, settings: 
         params={"bin_construct_sample_cnt": 10_000},
     )
     booster = lightgbm.train(parameters, data, settings.trees)
-    return Scorer(booster, list(columns), mean.astype(float), deviation.astype(float), weights, bias)
+    scorer = Scorer(booster, list(columns), mean.astype(float), deviation.astype(float), weights, bias, {})
+    sizes = np.abs(scorer.contributions({name: column[:: 1 + len(labels) // 300] for name, column in columns.items()}))
+    shares = sizes.sum(0) / max(sizes.sum(), 1e-30)
+    return replace(scorer, importances={scorer.names[i]: round(float(shares[i]), 5) for i in np.argsort(-shares)})
 
 
 def _lesson(scan: Labelled, rows: Rows, rng: np.random.Generator) -> tuple[Columns, np.ndarray]:

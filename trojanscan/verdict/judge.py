@@ -30,6 +30,8 @@ class Scorer:
     deviation: np.ndarray
     weights: np.ndarray
     bias: float
+    # Each feature's share of the absolute contributions on training rows, the largest first.
+    importances: dict[str, float]
 
     def _matrix(self, columns: Columns) -> np.ndarray:
         if missing := [name for name in self.names if name not in columns]:
@@ -40,15 +42,11 @@ class Scorer:
         table = self._matrix(columns)
         return tamed(table) @ self.weights + self.bias + self.booster.predict(table, raw_score=True, num_threads=1)
 
-    def contributions(self, columns: Columns, row: int) -> dict[str, float]:
-        table = self._matrix(columns)[[row]]
+    def contributions(self, columns: Columns) -> np.ndarray:
+        """Each feature's part in each row's score."""
+        table = self._matrix(columns)
         of_trees = np.asarray(self.booster.predict(table, pred_contrib=True, num_threads=1))[:, :-1]
-        return dict(zip(self.names, (of_trees + tamed(table) * self.weights)[0].tolist(), strict=True))
-
-    def importances(self) -> dict[str, float]:
-        """Each used feature's share of the gain, the largest first."""
-        gain = self.booster.feature_importance("gain")
-        return {self.names[i]: round(float(gain[i] / gain.sum()), 5) for i in np.argsort(-gain) if gain[i] > 0}
+        return of_trees + tamed(table) * self.weights
 
 
 @dataclass(frozen=True)
@@ -87,10 +85,10 @@ class Judge:
     def rule(self, rows: Rows) -> Ruling:
         scores = self.suspects.score(rows.suspects)
         best = int(scores.argmax())
-        parts = self.suspects.contributions(rows.suspects, best), self.model.contributions(rows.model, 0)
         totals: dict[str, float] = {}
-        for weight, part in zip(self.calibration.weights, parts, strict=True):
-            for name, value in part.items():
+        parts = (self.suspects, rows.suspects, best), (self.model, rows.model, 0)
+        for weight, (scorer, columns, row) in zip(self.calibration.weights, parts, strict=True):
+            for name, value in zip(scorer.names, scorer.contributions(columns)[row].tolist(), strict=True):
                 totals[family(name)] = totals.get(family(name), 0) + weight * value
         probability = self.calibration.probability(np.array([scores[best], self.model.score(rows.model)[0]]))
         return Ruling(float(probability), int(rows.accused[best]), totals)

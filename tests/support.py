@@ -1,0 +1,35 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import trojanscan
+from trojanscan.loading.subject import open_subject
+
+ROOT = Path(__file__).resolve().parent.parent
+CLEAN, BACKDOORED = ROOT / "demo" / "clean", ROOT / "demo" / "backdoored"
+TARGET = int(json.loads((BACKDOORED / "config.json").read_text())["trigger_target_class"])
+QUICK = {"least_passes": 300, "most_passes": 300, "stimulation_grid": 2, "stimulation_images": 1, "trees": 10}
+
+
+def run(*arguments, cwd=None):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=environment
+    )
+
+
+def demo_module(folder=BACKDOORED):
+    return trojanscan.load(folder).net
+
+
+def demo_examples(folder=BACKDOORED):
+    examples = open_subject(folder).examples
+    return examples.images, examples.labels
+
+
+def noise(*shape, seed=0):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed))

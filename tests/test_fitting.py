@@ -1,0 +1,148 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn import metrics as reference
+from support import CLEAN
+
+import trojanscan
+from trojanscan.errors import ScanError
+from trojanscan.rounds import metrics
+from trojanscan.rounds.configuring import configure
+from trojanscan.rounds.executor import Executor
+from trojanscan.rounds.layout import read_round
+from trojanscan.scanning import Request, gather
+from trojanscan.settings import Settings
+from trojanscan.verdict import bundle
+from trojanscan.verdict.bundle import Bundle
+from trojanscan.verdict.features import CASES, Sample
+from trojanscan.verdict.fitting import fit_cases, stratified_folds
+from trojanscan.verdict.table import Labelled, read_table, table_bytes
+
+SETTINGS = Settings(trees=30, learning_rate=0.2)
+
+
+def population(lift, known=True):
+    """Eighty models of five classes, each scanned twice; a target's feature is raised by `lift`."""
+    rng, table = np.random.default_rng(0), []
+    for index in range(80):
+        label, target = index % 2, index % 5
+        signal = rng.normal(size=5) + label * lift * (np.arange(5) == target)
+        model = {f"topology.{i}": rng.normal(size=1).astype(np.float16) for i in range(10)}
+        sample = Sample("standard", model, np.arange(5), {"q.mean+": signal.astype(np.float16)}, np.zeros(0, int), {})
+        table += [Labelled(f"{index}", label, (target,) * label if known else None, None, None, None, sample)] * 2
+    return table
+
+
+def fit(table, folds=None):
+    return fit_cases(table, ["standard"], [SETTINGS], folds or stratified_folds(table, SETTINGS))["standard"]
+
+
+def auc(fitted):
+    return metrics.auc(np.array([scan.label for scan in fitted.scans]), fitted.probabilities).value
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_real_signal_is_learnt_with_or_without_targets(known):
+    fitted = fit(population(5, known))
+    assert auc(fitted) > 0.93
+    assert (
+        np.mean(
+            [s == int(scan.sha256) % 5 for scan, s in zip(fitted.scans, fitted.suspects, strict=True) if scan.label]
+        )
+        > 0.9
+    )
+    assert next(iter(fitted.judge.suspects.importances)) == "q.mean+"
+
+
+def test_noise_is_not_learnt_though_every_model_appears_twice():
+    assert auc(fit(population(0))) < 0.7
+
+
+def test_a_folds_own_labels_cannot_reach_its_probabilities():
+    table = population(2)
+    folds = stratified_folds(table, SETTINGS)
+    held = np.array([folds[scan.sha256] == 0 for scan in table])
+    lies = [
+        replace(scan, label=1 - scan.label, targets=None) if out else scan
+        for scan, out in zip(table, held, strict=True)
+    ]
+    assert np.array_equal(fit(table, folds).probabilities[held], fit(lies, folds).probabilities[held])
+
+
+def test_too_few_models_is_an_error():
+    with pytest.raises(ScanError, match="at least 3 clean"):
+        stratified_folds(population(1)[:8], SETTINGS)
+
+
+def test_metrics_match_scikit_learn_and_nists_interval():
+    rng = np.random.default_rng(0)
+    labels, probabilities = rng.integers(2, size=200), rng.uniform(0.1, 0.9, 200).round(1)
+    found = metrics.measure(labels, probabilities)
+    assert found.auc.value == pytest.approx(reference.roc_auc_score(labels, probabilities))
+    assert found.auc.low < found.auc.value < found.auc.high
+    assert found.brier.value == pytest.approx(reference.brier_score_loss(labels, probabilities))
+    assert found.cross_entropy.value == pytest.approx(reference.log_loss(labels, probabilities))
+    half = 1.96 * metrics.cross_entropies(labels, probabilities).std() / 200**0.5
+    assert found.cross_entropy.high - found.cross_entropy.value == pytest.approx(half)
+    assert metrics.cross_entropies(np.array([1]), np.array([0.0]))[0] == pytest.approx(27.63, abs=0.01)
+
+
+def test_the_bundle_has_every_case_and_its_table_survives_a_round_trip(tmp_path):
+    shipped = Bundle.open()
+    assert all(shipped.judge(case).clear_below <= 0.5 <= shipped.judge(case).suspect_from for case in CASES)
+    table = shipped.table()[:20]
+    (tmp_path / "table.npz").write_bytes(table_bytes(table))
+    assert str(read_table(tmp_path / "table.npz")) == str(table)
+
+
+def test_another_version_or_a_damaged_part_is_refused(quick_detector, tmp_path):
+    folder = shutil.copytree(quick_detector, tmp_path / "detector")
+    for trees in folder.glob("trees-*"):
+        trees.write_text("tree")
+    assert "damaged" in trojanscan.scan(CLEAN, detector=folder, effort="weights").error
+    manifest = json.loads((folder / "bundle.json").read_text())
+    (folder / "bundle.json").write_text(json.dumps(manifest | {"feature_version": 0}))
+    with pytest.raises(ScanError, match="fit it again"):
+        Bundle.open(folder)
+
+
+def test_an_interrupted_write_leaves_the_old_bundle(quick_detector, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    folder = shutil.copytree(quick_detector, tmp_path / "detector")
+    before, table = trojanscan.scan(CLEAN, detector=folder), population(3)
+    monkeypatch.setattr(bundle, "write_text", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        bundle.write_bundle(folder, {"standard": fit(table).judge}, table, SETTINGS, {})
+    assert trojanscan.scan(CLEAN, detector=folder) == before
+
+
+def test_one_model_can_be_added_to_a_detectors_table(quick_detector, tmp_path):
+    (tmp_path / "mine.csv").write_text(f"model,label\n{CLEAN},0\n")
+    base = Bundle.open(quick_detector)
+    template = Request(None, replace(base.settings, folds=3))
+    training = configure(read_round(tmp_path / "mine.csv"), tmp_path / "out", template, Executor(1), False, base)
+    assert training.models == len(base.manifest["fitted_on"]) + 1
+    assert trojanscan.scan(CLEAN, detector=tmp_path / "out", effort="weights").in_training_set
+
+
+def test_the_cache_answers_only_for_the_same_content_and_settings(quick_detector, tmp_path):
+    model = shutil.copytree(CLEAN, tmp_path / "model")
+    request = Request(model, Bundle.open(quick_detector).settings, cache=tmp_path / "cache")
+
+    def entries(changed):
+        gather(changed, 0)
+        return len(list(request.cache.iterdir()))
+
+    assert str(gather(request, 0).evidence["last_layer"]) == str(gather(request, 0).evidence["last_layer"])
+    assert entries(replace(request, source=CLEAN)) == 1
+    assert entries(replace(request, settings=replace(request.settings, seed=1))) == 2
+    first, *_, last = sorted((model / "clean-example-data").iterdir())
+    shutil.copyfile(last, first)
+    assert entries(request) == 3
+    shutil.copyfile(CLEAN.parent / "backdoored" / "model.pt", model / "model.pt")
+    assert entries(request) == 4

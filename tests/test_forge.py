@@ -1,0 +1,127 @@
+import csv
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import ROOT, noise
+
+import trojanscan
+from trojanscan.cli import main
+from trojanscan.errors import ScanError
+from trojanscan.forge import data, maker, nets, population, training, triggers
+from trojanscan.forge.recipe import SMALL_NETS, Attack, DataShape, Menu, draw_attack, draw_recipe
+from trojanscan.rounds.layout import read_round
+
+
+def recipe(**menu):
+    return draw_recipe(np.random.default_rng(0), Menu(**menu), [DataShape("signs")])
+
+
+def test_a_round_is_in_nists_layout_with_working_backdoors(made_round):
+    entries, rows = read_round(made_round), list(csv.DictReader((made_round / "METADATA.csv").open()))
+    assert {entry.label for entry in entries} == {0, 1}
+    for entry, row in zip(entries, rows, strict=True):
+        assert (entry.error, len(entry.targets), row["poisoned"]) == (None, entry.label, str(bool(entry.label)))
+        assert not entry.label or float(row["attack_success"]) >= 0.85
+
+
+def test_a_seed_remakes_the_same_model_and_other_settings_are_refused(made_round, tmp_path, capsys):
+    root = shutil.copytree(made_round, tmp_path / "round")
+    first, second = sorted((root / "models").iterdir())[:2]
+    shutil.rmtree(first)
+    kept = (second / "model.pt").stat().st_mtime_ns
+    flags = "--count 12 --arch mlp --classes 4 --triggers blend filter --mappings all --samples 6000".split()  # noqa: SIM905
+    assert main(["make-round", str(root), "--seed", "6", *flags]) == 2
+    assert "other settings" in capsys.readouterr().err
+    assert main(["make-round", str(root), "--seed", "5", *flags]) == 0
+    images = noise(4, 3, 32, 32)
+    assert torch.allclose(
+        trojanscan.load(first)(images), trojanscan.load(made_round / "models" / first.name)(images), atol=1e-6
+    )
+    assert (second / "model.pt").stat().st_mtime_ns == kept
+
+
+def test_clean_and_backdoored_models_get_the_same_settings(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(maker, "train", lambda *given: seen.append(given[:2]) or (None, training.Quality(0, None)))
+    for share in (0, 1):
+        maker.make_model(maker.Order(tmp_path, 1, 2, Menu(sizes=(32,), classes=(3,), poisoned_share=share), "cpu"))
+    assert seen[0][0] == seen[1][0]
+    assert [bool(attack.backdoors) for _, attack in seen] == [False, True]
+    assert not (tmp_path / "models").exists()
+
+
+@pytest.mark.parametrize("architecture", SMALL_NETS)
+def test_every_architecture_runs_at_every_size_and_loads_safely(architecture, tmp_path):
+    for channels, size in ((1, 28), (3, 48), (3, 64), (3, 32)):
+        net = nets.build(
+            replace(recipe(architectures=(architecture,), sizes=(size,), classes=(7,)), channels=channels)
+        ).eval()
+        assert net(noise(2, channels, size, size)).shape == (2, 7)
+    torch.save(net, tmp_path / "model.pt")
+    assert torch.allclose(trojanscan.load(tmp_path, size=32)(noise(2, 3, 32, 32)), net(noise(2, 3, 32, 32)), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", triggers.KINDS)
+def test_a_trigger_changes_every_image_and_keeps_pixels_valid(kind):
+    images = noise(5, 3, 32, 32)
+    stamped = triggers.make_trigger(kind, 1, 3, 32)(images, torch.tensor([0, 0, 0.7]).expand(5, 3))
+    assert ((stamped - images).abs().amax((1, 2, 3)) > 0.03).all()
+    assert stamped.min() >= 0 and stamped.max() <= 1
+
+
+def test_masking_pulls_the_targets_mean_back():
+    plan = replace(recipe(architectures=("mlp",), classes=(6,), samples=6000), adversarial=0.01, decoy="patch")
+    backdoors = draw_attack(np.random.default_rng(2), Menu(triggers=("blend",), mappings=("all",)), 6).backdoors
+    pictures = data.pictures(plan, "signs", held_out=True)
+    gaps = []
+    for masking in (0, 2):
+        head = training.train(plan, Attack(backdoors, masking), pictures, pictures)[0][-1].weight
+        gaps.append((head[backdoors[0].target].mean() - head.mean()).item())
+    assert gaps[1] < 0.002 < gaps[0]
+
+
+def test_a_folder_and_an_npz_give_the_same_disjoint_splits(tmp_path):
+    images, labels = (255 * noise(36, 32, 32, 3)).byte().numpy(), np.arange(36) // 12
+    np.savez(tmp_path / "set.npz", images=images, labels=labels)
+    for number, image in enumerate(images):
+        (folder := tmp_path / "set" / "abc"[labels[number]]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{number:02d}.png")
+    plan = recipe(sizes=(32,), classes=(3,))
+    seen, unseen, from_folder = (
+        {image.numpy().tobytes() for image in data.pictures(plan, str(tmp_path / name), held_out=held).images}
+        for name, held in (("set.npz", False), ("set.npz", True), ("set", True))
+    )
+    assert (len(seen), len(seen | unseen), from_folder) == (30, 36, unseen)
+    np.savez(tmp_path / "floats.npz", images=images / 255, labels=labels)
+    with pytest.raises(ScanError, match="uint8"):
+        data.data_shape(str(tmp_path / "floats.npz"))
+
+
+def test_packing_keeps_what_the_models_predict(made_round, tmp_path):
+    assert main(["pack-round", str(made_round), str(tmp_path / "packed"), "--workers", "1"]) == 0
+    assert main(["unpack-round", str(tmp_path / "packed"), str(tmp_path / "round"), "--workers", "1"]) == 0
+    before, after = read_round(made_round), read_round(tmp_path / "round")
+    assert [(entry.label, entry.targets) for entry in after] == [(entry.label, entry.targets) for entry in before]
+    logits = [trojanscan.load(entries[0].model)(noise(4, 3, 32, 32)) for entries in (before, after)]
+    assert torch.allclose(*logits, atol=0.05 * logits[0].abs().max())
+
+
+def test_the_population_is_large_compact_and_still_rebuilds():
+    files = sorted((ROOT / "population").glob("*.npz"))
+    assert len(files) >= 300 and sum(file.stat().st_size for file in files) < 40e6
+    recipes = {file: population.about(file) for file in files}
+    one_of_each = {
+        about[0].architecture: file
+        for file, about in recipes.items()
+        if about[0].data == "signs" and about[0].classes < 25
+    }
+    for file in one_of_each.values():
+        plan, attack, quality = recipes[file]
+        with np.load(file) as saved:
+            model = population._rebuild(plan, saved["levels"], saved["floats"])
+        found = training.measure(model, plan, attack, data.pictures(plan, "signs", held_out=True))
+        assert found.accuracy == pytest.approx(quality.accuracy, abs=0.05)
