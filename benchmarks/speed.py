@@ -123,6 +123,10 @@ def main(flags: argparse.Namespace, work: Path) -> None:
     if "resnet" in flags.parts:
         for name, run in interfaces(flags.resnet50, work).items():
             report(f"ResNet-50, {name}", run(), a_pass, "passes")
+        exact = (
+            "import sys, torch, trojanscan; torch.cpu._is_avx512_bf16_supported = bool; trojanscan.scan(sys.argv[1])"
+        )
+        report("ResNet-50, library, without bfloat16", timed("-c", exact, flags.resnet50), a_pass, "passes")
     if "scale" in flags.parts:
         usual, net = scan(flags.resnet50)[0], trojanscan.load(flags.resnet50).net
         for classes, count in ((130, 20), (1000, 0)):

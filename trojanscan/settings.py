@@ -104,6 +104,4 @@ def read_settings(path: Path, schema_path: Path | None = None) -> Settings:
         raise ScanError(f"{path}: {': '.join([*map(str, error.path), error.message])}") from error
     except jsonschema.SchemaError as error:
         raise ScanError(f"{schema_path} is not a JSON schema: {error.message}") from error
-    if unordered := [name for name, value in values.items() if value != value]:
-        raise ScanError(f"{path}: {unordered[0]} is NaN: give it a number")
     return Settings(**{name: type(getattr(Settings, name))(value) for name, value in values.items()})
