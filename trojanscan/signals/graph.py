@@ -73,5 +73,5 @@ def statistics(correlations: np.ndarray, depths: np.ndarray, share: float) -> li
         np.abs(depths[starts] - depths[ends]).mean(),
         closed.sum() / max(triples.sum(), 1),
         _spectral_gap(edges, ends, degree),
-        *(summary(values) for values in (degree, local, diversity) for summary in (np.mean, np.std)),
+        *(float(summary(values)) for values in (degree, local, diversity) for summary in (np.mean, np.std)),
     ]
