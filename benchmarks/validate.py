@@ -23,13 +23,13 @@ ABLATIONS = {
 }
 
 
-def show(name: str, fitted: Fitted, detail: bool = False) -> None:
+def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False) -> None:
     labels = np.array([scan.label for scan in fitted.scans])
     found = measure(labels, fitted.probabilities)
     hits = [c in s.targets for s, c in zip(fitted.scans, fitted.suspects, strict=True) if len(s.targets or ()) == 1]
-    print(
-        f"| {name} | {found.models} | {found.auc} | {found.cross_entropy} | {share(sum(hits), len(hits))} |", flush=True
-    )
+    # In an ablation the order of the rows still hints at the target, so the suspect would flatter a family.
+    right = f" {share(sum(hits), len(hits))} |" if suspects else ""
+    print(f"| {name} | {found.models} | {found.auc} | {found.cross_entropy} |{right}", flush=True)
     for column in ("trigger", "sources", "architecture") if detail else ():
         values = np.array([str(getattr(scan, column)) for scan in fitted.scans])
         for value in sorted(set(values[labels == 1])):
@@ -67,7 +67,7 @@ def main() -> None:
     scanned = {scan.sample.case for scan in table}
     cases = [case for case in CASES if case in scanned and case != "no-examples"]
     for case, fitted in fit_cases(table, cases, [settings], folds).items():
-        show(case, fitted, detail=case == "standard")
+        show(case, fitted, suspects=True, detail=case == "standard")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,8 @@ def _panels(verdict: Verdict, exhibits: Exhibits) -> Iterator[Panel]:
     yield (
         "The last layer",
         plot(figures.row_means, evidence["last_layer"]["mean"]),
-        f"Dixon's Q is {verdict.q:.3f}: the top row is an outlier with {min(1 - verdict.q_tail, 0.999):.1%} confidence, one-sided."
+        f"Dixon's Q is {verdict.q:.3f}: the top row is an outlier with "
+        f"{min(1 - verdict.q_tail, 0.999):.1%} confidence, one-sided."
         if verdict.q is not None and verdict.q_tail is not None
         else "Dixon's Q needs three classes whose rows differ.",
     )

@@ -50,7 +50,8 @@ def _sentence(family: str, raises: bool, verdict: Verdict, suspect: str, names: 
         return f"the mean last-layer weight {f'of {suspect} is high' if raises else 'singles out no class'} ({figures})"
     if family == "search" and raises and (trigger := verdict.trigger):
         sources = "other classes" if trigger.source is None else class_label(trigger.source, names)
-        counts = f"{trigger.flipped} of {trigger.tried} {'synthesised' if verdict.case == 'no-examples' else 'unseen'} images"
+        kind = "synthesised" if verdict.case == "no-examples" else "unseen"
+        counts = f"{trigger.flipped} of {trigger.tried} {kind} images"
         return f"{TRIGGER_WORDS[trigger.family]} turned {counts} of {sources} into {suspect}"
     if family == "search":
         return f"images are {'unusually easy' if raises else 'no easier than usual'} to push towards {suspect}"
