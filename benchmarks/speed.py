@@ -5,7 +5,6 @@ A pass is one image through the same model in eager PyTorch: float32, channels-l
 
 import argparse
 import contextlib
-import copy
 import statistics
 import subprocess
 import sys
@@ -130,8 +129,8 @@ def main(flags: argparse.Namespace, work: Path) -> None:
     if "scale" in flags.parts:
         usual, net = scan(flags.resnet50)[0], trojanscan.load(flags.resnet50).net
         for classes, count in ((130, 20), (1000, 0)):
-            wide = copy.deepcopy(net)
-            wide.fc = torch.nn.Linear(wide.fc.in_features, classes)
+            wide = models.resnet50(num_classes=classes)
+            wide.load_state_dict(net.state_dict() | wide.fc.state_dict(prefix="fc."))
             measured = scan(with_examples(work / str(classes), wide, count))
             report(f"{classes} classes, {count} examples", measured, usual, "5-class scans")
         files = sorted(locate(flags.resnet50).examples.iterdir())
