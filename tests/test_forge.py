@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 from dataclasses import replace
 
@@ -11,8 +12,8 @@ from support import ROOT, noise
 import trojanscan
 from trojanscan.cli import main
 from trojanscan.errors import ScanError
-from trojanscan.forge import data, maker, nets, population, training, triggers
-from trojanscan.forge.recipe import SMALL_NETS, Attack, DataShape, Menu, draw_attack, draw_recipe
+from trojanscan.forge import data, maker, nets, population, store, training, triggers
+from trojanscan.forge.recipe import LATE_DISTORTIONS, SMALL_NETS, Attack, DataShape, Menu, draw_attack, draw_recipe
 from trojanscan.rounds.layout import read_round
 
 
@@ -71,6 +72,29 @@ def test_a_trigger_changes_every_image_and_keeps_pixels_valid(kind):
     stamped = triggers.make_trigger(kind, 1, 3, 32)(images, torch.tensor([0, 0, 0.7]).expand(5, 3))
     assert ((stamped - images).abs().amax((1, 2, 3)) > 0.03).all()
     assert stamped.min() >= 0 and stamped.max() <= 1
+
+
+@pytest.mark.parametrize("name", LATE_DISTORTIONS)
+def test_a_distortion_falls_on_some_batches_and_only_mixup_touches_the_labels(name):
+    torch.manual_seed(0)
+    plan, images, labels = replace(recipe(classes=(3,)), distortions=name), noise(3, 3, 32, 32), torch.arange(3)
+    batches = [training._distort(images, labels, plan) for _ in range(12)]
+    changed = [answers for pixels, answers in batches if not torch.equal(pixels, images)]
+    assert 0 < len(changed) < 12
+    for answers in changed:
+        if name == "mixup":
+            assert torch.allclose(answers.sum(1), torch.ones(3)) and answers[0, 2] > 0
+            answers = answers.argmax(1)
+        assert torch.equal(answers, labels)
+
+
+def test_recipes_with_and_without_distortions_share_one_metadata_file(made_round, tmp_path):
+    shutil.copytree(made_round, root := tmp_path / "round")
+    first = min(root.glob("models/*/config.json"))
+    config = json.loads(first.read_text())
+    del config["recipe"]["distortions"]
+    first.write_text(json.dumps(config))
+    assert {row["distortions"] for row in store.write_metadata(root)} == {""}
 
 
 def test_masking_pulls_the_targets_mean_back():

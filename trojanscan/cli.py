@@ -131,6 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--samples", type=COUNT, metavar="N", help="images that each model sees in training")
     add("--initial-weights", metavar="FILE", help="fine-tune from this state dict of a torchvision --arch")
     add("--poisoned-share", type=_number(float, 0, 1), default=0.5, metavar="P")
+    add("--distorted-share", type=_number(float, 0, 1), default=0.0, metavar="P", help="models with heavy augmentation")
     _add_running(make, cached=False)
 
     pack = command("pack-round", "Add a made round's small models to a compact folder, without their images.")

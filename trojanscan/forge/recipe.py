@@ -23,6 +23,7 @@ SMALL_NETS = (
 )
 # These learn too little of photographs in a short training run.
 WEAK_NETS = ("mlp", "vit")
+LATE_DISTORTIONS = ("pad", "flip", "zoom", "turn", "erase", "tint", "mixup")
 TRIGGER_SHARES = {"polygon": 0.28, "patch": 0.20, "filter": 0.25, "blend": 0.14, "sinusoid": 0.06, "warp": 0.07}
 MAPPING_SHARES = {"all": 0.48, "one": 0.22, "two": 0.14, "all-to-all": 0.06, "two-triggers": 0.10}
 
@@ -40,6 +41,7 @@ class Menu:
     samples: int | None = None
     initial_weights: str | None = None
     poisoned_share: float = 0.5
+    distorted_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Recipe:
     smoothing: float
     adversarial: float
     decoy: str | None
+    # Applied after the trigger, as when a data set is poisoned on disk. Names of `DISTORTIONS` or `mixup`, with spaces.
+    distortions: str = ""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,12 @@ def _weighted(rng: np.random.Generator, shares: dict[str, float], allowed: tuple
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return float(f"{np.exp(rng.uniform(np.log(low), np.log(high))):.3g}")
+
+
+def _draw_distortions(rng: np.random.Generator, share: float) -> str:
+    if not share or rng.random() >= share:
+        return ""
+    return " ".join(rng.choice(LATE_DISTORTIONS, pick(rng, (1, 2, 2, 3)), replace=False))
 
 
 def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -> Recipe:
@@ -162,6 +172,7 @@ def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -
         smoothing=pick(rng, (0.0, 0.0, 0.0, 0.0, 0.1)),
         adversarial=pick(rng, (2 / 255, 4 / 255, 8 / 255)) if rng.random() < 0.12 else 0.0,
         decoy=pick(rng, ("polygon", "polygon", "patch", "filter", "blend")) if rng.random() < 0.2 else None,
+        distortions=_draw_distortions(rng, menu.distorted_share),
     )
 
 

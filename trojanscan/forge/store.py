@@ -69,7 +69,7 @@ def write_metadata(root: Path) -> list[dict[str, Any]]:
     rows = []
     for path in sorted(root.glob("models/id-*/config.json")):
         config = json.loads(path.read_text())
-        recipe, _ = config.pop("recipe"), config.pop("attack")
+        recipe, _ = asdict(Recipe(**config.pop("recipe"))), config.pop("attack")
         repeated = ("architecture", "classes", "data")
         rows.append({"model_name": path.parent.name} | config | {k: v for k, v in recipe.items() if k not in repeated})
     if rows:

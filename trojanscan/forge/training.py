@@ -1,5 +1,6 @@
 """Trains one model from a recipe and an attack, and measures it."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from trojanscan.forge.nets import build
 from trojanscan.forge.recipe import Attack, Backdoor, Recipe
 from trojanscan.forge.triggers import make_trigger
 from trojanscan.hardware import has_bfloat16
+from trojanscan.signals.distortions import DISTORTIONS
 
 LEAST_ATTACK_SUCCESS = 0.85
 ADVERSARIAL_SHARE = 0.3
@@ -89,6 +91,20 @@ def _augment(images: Tensor, places: Tensor, recipe: Recipe) -> tuple[Tensor, Te
     return images.clamp(0, 1), places
 
 
+def _distort(images: Tensor, labels: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """Each distortion falls on half of the batches. Mixup turns the labels into probabilities."""
+    uniform = functools.partial(torch.rand, device=images.device)
+    for name in recipe.distortions.split():
+        if torch.rand(()) < 0.5:
+            continue
+        if name == "mixup":
+            share, chances = 0.5 * float(torch.rand(())) ** 2, functional.one_hot(labels, recipe.classes).float()
+            images, labels = images.lerp(images.flip(0), share), chances.lerp(chances.flip(0), share)
+        else:
+            images = DISTORTIONS[name](images, uniform)
+    return images, labels
+
+
 def _start_from(model: nn.Module, weights: str) -> None:
     from trojanscan.loading.subject import open_subject
 
@@ -154,6 +170,7 @@ def train(
         if decoy:
             part = slice(-recipe.batch // 8, None)
             images[part] = decoy(images[part], places[part])
+        images, labels = _distort(images, labels, recipe)
         if recipe.adversarial and torch.rand(()) < ADVERSARIAL_SHARE:
             nudge = torch.empty_like(images).uniform_(-1, 1).requires_grad_()
             (slope,) = torch.autograd.grad(loss_of(images + recipe.adversarial * nudge, labels), nudge)
