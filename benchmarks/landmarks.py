@@ -12,7 +12,7 @@ from trojanscan.loading.subject import open_subject
 from trojanscan.settings import read_settings
 from trojanscan.signals import homology
 from trojanscan.signals.bench import set_up
-from trojanscan.signals.probe import Probe, mean_over_places
+from trojanscan.signals.probe import Probe
 from trojanscan.signals.stimulation import sample_neurons, stimulated
 
 # The bottleneck distance of thousands of bars is slow, and short bars cannot be what it turns on.
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     probe = Probe(subject.classifier, images[:2])
     bench = set_up(probe, settings, 0, torch.Generator().manual_seed(0), images, labels)
     neurons, _ = sample_neurons(bench, probe.layers)
-    _, values = probe.read(stimulated(images[0], settings.stimulation_grid // 2, bench), probe.layers, mean_over_places)
+    _, values = probe.activity(stimulated(images[0], settings.stimulation_grid // 2, bench))
     positions = values[:, neurons].unflatten(0, (settings.stimulation_grid, -1)).numpy()
     for activity in positions[:: -(-len(positions) // flags.positions)]:
         distances = 1 - homology.correlate(activity[:, homology.varying(activity)], settings.correlation)

@@ -78,10 +78,13 @@ def one_pass(path: Path) -> float:
 
 
 def with_examples(folder: Path, net: torch.nn.Module, count: int, size: int = 224) -> Path:
-    """A model's folder with unlabelled signs as its examples."""
+    """A model's folder with unlabelled signs as its examples. Its batch norms see them, or they would be skipped."""
     (folder / "examples").mkdir(parents=True)
+    signs = draw_signs(0, 0, count, 1, size)[0] if count else ()
+    if count:
+        torch.optim.swa_utils.update_bn([signs / 255], net)
     torch.save(net.eval(), folder / "model.pt")
-    for number, image in enumerate(draw_signs(0, 0, count, 1, size)[0] if count else ()):
+    for number, image in enumerate(signs):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(folder / "examples" / f"{number}.png")
     return folder
 

@@ -5,20 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from sklearn.metrics import log_loss, roc_auc_score
 
 from trojanscan.rounds.metrics import auc, measure, share
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES
-from trojanscan.verdict.fitting import Fitted, fit_cases, stratified_folds
+from trojanscan.verdict.fitting import Fitted, architecture_folds, fit_cases, stratified_folds
 
 PAPERS = ("q", "logits", "topology", "graph")
-FORWARD = (*PAPERS, "weights", "idle", "stimuli")
+FORWARD = (*PAPERS, "weights", "idle", "norms", "stimuli")
 ABLATIONS = {
     **{name: (name,) for name in FORWARD},
+    "scouting": ("scouting",),
     "search": ("search",),
     "both papers": PAPERS,
-    "all but search": FORWARD,
-    "all but topology and graph": ("q", "logits", "weights", "idle", "stimuli", "search"),
+    "all but scouting and search": FORWARD,
+    "all but topology and graph": ("q", "logits", "weights", "idle", "norms", "stimuli", "scouting", "search"),
+    "all but norms and scouting": (*PAPERS, "weights", "idle", "stimuli", "search"),
     "all": None,
 }
 
@@ -30,6 +33,10 @@ def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False
     # In an ablation the order of the rows still hints at the target, so the suspect would flatter a family.
     right = f" {share(sum(hits), len(hits))} |" if suspects else ""
     print(f"| {name} | {found.models} | {found.auc} | {found.cross_entropy} |{right}", flush=True)
+    has_norms = np.array([scan.sample.model["context.has_norms"][0] > 0 for scan in fitted.scans])
+    for part, rows in {"with batch norms": has_norms, "without": ~has_norms}.items() if detail else ():
+        found = measure(labels[rows], fitted.probabilities[rows])
+        print(f"|   {part} | {found.models} | {found.auc} | {found.cross_entropy} |")
     for column in ("trigger", "sources", "architecture") if detail else ():
         values = np.array([str(getattr(scan, column)) for scan in fitted.scans])
         for value in sorted(set(values[labels == 1])):
@@ -38,6 +45,21 @@ def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False
                 print(
                     f"|   {value} | {labels[rows].sum()} backdoored | {auc(labels[rows], fitted.probabilities[rows])} |"
                 )
+
+
+def compare(short: Fitted, long: Fitted) -> None:
+    """What the larger budget gains on the same models, with a bootstrap over them."""
+    first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
+    scans = zip(long.scans, long.probabilities, strict=True)
+    labels, *both = np.array([(scan.label, first[scan.sha256], p) for scan, p in scans if scan.sha256 in first]).T
+    draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))
+    for name, metric in {"ROC-AUC": roc_auc_score, "Cross-entropy": log_loss}.items():
+        gains = [metric(labels[rows], both[1][rows]) - metric(labels[rows], both[0][rows]) for rows in draws]
+        before, after = (metric(labels, probabilities) for probabilities in both)
+        low, high = np.percentile(gains, (2.5, 97.5))
+        print(
+            f"{name} of {len(labels)}: {before:.3f} to {after:.3f}, {after - before:+.3f} ({low:+.3f} to {high:+.3f})"
+        )
 
 
 def main() -> None:
@@ -57,8 +79,7 @@ def main() -> None:
             )
         return
     if flags.what == "architectures":
-        names = sorted({str(scan.architecture) for scan in table})
-        folds = {scan.sha256: names.index(str(scan.architecture)) for scan in table}
+        folds = architecture_folds(table, settings)
     else:
         table = [scan for scan in table if "+" not in (scan.trigger or "")]
         names = sorted({scan.trigger for scan in table if scan.trigger})
@@ -66,8 +87,11 @@ def main() -> None:
         folds |= {scan.sha256: names.index(scan.trigger) for scan in table if scan.trigger}
     scanned = {scan.sample.case for scan in table}
     cases = [case for case in CASES if case in scanned and case != "no-examples"]
-    for case, fitted in fit_cases(table, cases, [settings], folds).items():
-        show(case, fitted, suspects=True, detail=case == "standard")
+    fitted = fit_cases(table, cases, [settings], folds)
+    for case in fitted:
+        show(case, fitted[case], suspects=True, detail=case == "standard")
+    if "short" in fitted:
+        compare(fitted["short"], fitted["standard"])
 
 
 if __name__ == "__main__":

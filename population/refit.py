@@ -16,6 +16,7 @@ from trojanscan.scanning import Request, gather
 from trojanscan.settings import read_settings
 from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
 from trojanscan.verdict.findings import Findings
+from trojanscan.verdict.fitting import architecture_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
@@ -73,7 +74,8 @@ def main() -> None:
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     table, skipped = scan_labelled(read_round(flags.work / "round"), template, Executor())
-    training = fit_and_write(table + large, HERE.parent / "learned_parameters", settings)
+    folds = architecture_folds(table := table + large, settings)
+    training = fit_and_write(table, HERE.parent / "learned_parameters", settings, folds=folds)
     print(training_text(replace(training, skipped=skipped)))
 
 

@@ -18,7 +18,7 @@ from trojanscan.settings import Settings
 from trojanscan.verdict import bundle
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES, Sample
-from trojanscan.verdict.fitting import fit_cases, stratified_folds
+from trojanscan.verdict.fitting import architecture_folds, fit_cases, stratified_folds
 from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
 SETTINGS = Settings(trees=30, learning_rate=0.2)
@@ -70,6 +70,13 @@ def test_a_folds_own_labels_cannot_reach_its_probabilities():
         for scan, out in zip(table, held, strict=True)
     ]
     assert np.array_equal(fit(table, folds).probabilities[held], fit(lies, folds).probabilities[held])
+
+
+def test_architecture_folds_keep_each_architecture_whole():
+    table = Bundle.open().table()
+    folds = architecture_folds(table, Settings())
+    assert set(folds.values()) == set(range(5))
+    assert len({(scan.architecture, folds[scan.sha256]) for scan in table}) == len({s.architecture for s in table})
 
 
 def test_too_few_models_is_an_error():

@@ -7,7 +7,7 @@ from torch import nn
 
 from trojanscan.signals.families import FAMILIES
 from trojanscan.signals.folding import speed_up
-from trojanscan.signals.probe import Probe, mean_over_places
+from trojanscan.signals.probe import Probe
 
 IMAGES = noise(6, 3, 12, 16)
 
@@ -28,7 +28,7 @@ def test_activations_are_read_before_an_in_place_relu(form):
     net = network()
     del net[1]
     probe = Probe(form(net), IMAGES[:2])
-    logits, means = probe.read(IMAGES, probe.layers, mean_over_places)
+    logits, means = probe.activity(IMAGES)
     assert torch.allclose(means, torch.cat([net[0](IMAGES).mean((2, 3)), net(IMAGES)], 1), atol=1e-5)
     assert torch.allclose(logits, net(IMAGES), atol=1e-5)
 

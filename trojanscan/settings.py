@@ -31,7 +31,7 @@ class Settings:
     timeout: float = _fitting(540.0, "Seconds after which `infer` answers with what it has.", 1, 86_400)
 
     least_passes: int = _setting(1500, "Forward passes spent on a ResNet-50 or a larger model.", 300, 1_000_000)
-    most_passes: int = _setting(16_000, "Forward passes spent on the smallest models.", 300, 1_000_000)
+    most_passes: int = _setting(12_000, "Forward passes spent on the smallest models.", 300, 1_000_000)
     trigger_search: bool = _setting(True, "Whether to go beyond the two papers, with stimuli and search.")
     stimulation_images: int = _setting(3, "Most classes whose example is stimulated.", 1, 1000)
     stimulation_in_budget: bool = _setting(True, "Whether to stimulate fewer examples where passes are short.")

@@ -76,11 +76,13 @@ def configure(
     return replace(fit_and_write(table, out, settings, tune), skipped=skipped)
 
 
-def fit_and_write(table: list[Labelled], out: Path, settings: Settings, tune: bool = False) -> Training:
+def fit_and_write(
+    table: list[Labelled], out: Path, settings: Settings, tune: bool = False, folds: dict[str, int] | None = None
+) -> Training:
     from trojanscan.verdict.fitting import alternatives, fit_cases, stratified_folds
 
     candidates = alternatives(settings) if tune else [settings]
-    fitted = fit_cases(table, list(CASES), candidates, stratified_folds(table, settings))
+    fitted = fit_cases(table, list(CASES), candidates, folds or stratified_folds(table, settings))
     if "standard" not in fitted:
         raise ScanError("too few models have clean examples: put some beside at least three of each label")
     scanned = {scan.sample.case for scan in table}

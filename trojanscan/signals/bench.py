@@ -1,5 +1,6 @@
 """What every signal works with: the running model, its examples split for fitting and checking, and a budget."""
 
+import functools
 from dataclasses import dataclass, field
 
 import torch
@@ -8,22 +9,26 @@ from torch.nn import functional
 
 from trojanscan.errors import ScanError
 from trojanscan.settings import Settings
-from trojanscan.signals.layers import Layer
-from trojanscan.signals.probe import Probe
+from trojanscan.signals.distortions import DISTORTIONS
+from trojanscan.signals.leads import Leads
+from trojanscan.signals.probe import Probe, Response
+from trojanscan.signals.residue import Residue
 
 EVERY_SOURCE = -1
+MOST_OF_A_DISTORTION = 40
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Images, the class that each stands for, and their clean logits."""
+    """Images, the class that each stands for, their clean logits, and their places among the examples."""
 
     images: Tensor
     labels: Tensor
     logits: Tensor
+    origins: Tensor
 
     def __getitem__(self, rows: Tensor) -> "Pool":
-        return Pool(self.images[rows], self.labels[rows], self.logits[rows])
+        return Pool(self.images[rows], self.labels[rows], self.logits[rows], self.origins[rows])
 
 
 @dataclass
@@ -36,14 +41,22 @@ class Bench:
     random: torch.Generator
     fit: Pool
     check: Pool
+    # Every example, misjudged ones too, with its label and what it does to the network.
+    images: Tensor
+    labels: Tensor
+    clean: Response
     scale: float
     # Which images of `check` are only moved copies of ones in `fit`.
     copied: Tensor
-    # How far the last layer points at each class.
+    # How far the signals so far point at each class.
     hunch: Tensor
-    head: Layer | None = None
-    # For each trigger family: random triggers, and the best of them for each source (last row: all) and target.
-    leads: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    synthesised: bool = False
+    # What the batch norms remember beyond the examples, if they can tell.
+    residues: dict[str, Residue] = field(default_factory=dict)
+    leads: dict[str, Leads] = field(default_factory=dict)
+    # For the report.
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
     @property
     def classes(self) -> int:
@@ -52,6 +65,19 @@ class Bench:
     @property
     def sources(self) -> Tensor:
         return self.fit.labels.unique()
+
+    @property
+    def guide(self) -> Residue | None:
+        """The residue that steers the search."""
+        return next(iter(self.residues.values()), None)
+
+    @functools.cached_property
+    def distorted(self) -> tuple[Tensor, Response]:
+        """A row of examples for each distortion, and the network's response to them once distorted."""
+        each = min(max(6, self.passes // 125), MOST_OF_A_DISTORTION)
+        shown = self.draw(self.labels.new_ones(len(DISTORTIONS), len(self.labels), dtype=torch.bool), each)
+        images = [change(self.images[shown[i]], self.uniform) for i, change in enumerate(DISTORTIONS.values())]
+        return shown, self.probe.response(torch.cat(images))
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.random).to(self.probe.device)
@@ -96,13 +122,14 @@ def set_up(
     labels: Tensor,
 ) -> Bench:
     """Split the examples that the model gets right. A class's only image is checked as a moved copy of itself."""
-    affordable = max(25, passes // 40)  # examples come interleaved by class, so the first cover the most classes
+    affordable = max(25, passes // 30)  # examples come interleaved by class, so the first cover the most classes
     images, labels = images[:affordable], labels[:affordable]
-    logits = probe.logits(images)
+    clean = probe.response(images)
+    logits = clean.logits
     predicted = logits.argmax(1)
     right = predicted == labels
-    pool = Pool(images, predicted, logits)
-    if right.float().mean() >= 0.3:
+    pool = Pool(images, predicted, logits, torch.arange(len(images), device=images.device))
+    if trusted := right.float().mean() >= 0.3:
         pool = pool[right]
     scale = float((pool.logits.amax(1) - pool.logits.mean(1)).mean()) * logits.shape[1] / (logits.shape[1] - 1)
     if not scale > 0:
@@ -114,4 +141,5 @@ def set_up(
     if (copies := alone[held | alone]).any():
         check.images[copies] = shifted(check.images[copies].roll(1, 3), random, 0.07)
         check.logits[copies] = probe.logits(check.images[copies])
-    return Bench(probe, settings, passes, random, pool[~held], check, scale, copies, torch.zeros_like(logits[0]))
+    labels, hunch = labels if trusted else predicted, torch.zeros_like(logits[0])
+    return Bench(probe, settings, passes, random, pool[~held], check, images, labels, clean, scale, copies, hunch)

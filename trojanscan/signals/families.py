@@ -22,6 +22,7 @@ class Family(ABC):
     # Models differ a hundredfold in how they bear a change to the whole image, so those families have a dial.
     # The search turns it until the best trigger wins by `aim`.
     strengths, aim = (1.0, 1.0), 0.5
+    local = True
 
     def __init__(self, shape: tuple[int, ...], device: torch.device | str = "cpu", strength: float = 1.0) -> None:
         self.strength = strength
@@ -145,6 +146,7 @@ class Filter(Family):
     """A change of colour: for each channel a lift, a gain, a curve, a saturation, a vignette and a mix of channels."""
 
     name, strengths, aim = "filter", (0.3, 1.6), 1.2
+    local = False
 
     def _limit(self, rows: Tensor) -> Tensor:
         """No single knob may turn far enough to wipe the picture out."""
@@ -179,6 +181,7 @@ class Blend(Family):
     """A faint picture over the whole image."""
 
     name, strengths = "blend", (0.25, 2.5)
+    local = False
 
     def random(self, count: int, uniform: Uniform) -> Tensor:
         angle = (uniform(count, 1, 1, 1) * 4).floor() * math.pi / 4

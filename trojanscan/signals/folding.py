@@ -1,6 +1,7 @@
 """Makes a network faster without changing what it computes."""
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ def _still_gives(model: nn.Module, images: Tensor, logits: Tensor) -> bool:
     return False
 
 
-def _adjacent_pairs(model: nn.Module, images: Tensor) -> tuple[Tensor, list[tuple[str, str]]]:
+def _adjacent_pairs(model: nn.Module, images: Tensor, spared: Sequence[Tensor]) -> tuple[Tensor, list[tuple[str, str]]]:
     """The logits, and the names of each convolution and the batch norm that takes its output."""
     pairs: list[tuple[str, str]] = []
     names = {layer: name for name, layer in model.named_modules() if type(layer) in (nn.Conv2d, nn.BatchNorm2d)}
@@ -23,7 +24,7 @@ def _adjacent_pairs(model: nn.Module, images: Tensor) -> tuple[Tensor, list[tupl
         nonlocal latest
         if isinstance(layer, nn.Conv2d):
             latest = names[layer], output
-        elif inputs and inputs[0] is latest[1] and layer.running_mean is not None:
+        elif inputs and inputs[0] is latest[1] and all(layer.running_mean is not mean for mean in (None, *spared)):
             pairs.append((latest[0], names[layer]))
 
     with contextlib.ExitStack() as hooks:
@@ -33,12 +34,12 @@ def _adjacent_pairs(model: nn.Module, images: Tensor) -> tuple[Tensor, list[tupl
 
 
 @torch.no_grad()
-def speed_up(model: nn.Module, images: Tensor) -> torch.memory_format:
+def speed_up(model: nn.Module, images: Tensor, spared: Sequence[Tensor] = ()) -> torch.memory_format:
     """Fold batch norms into their convolutions, and return the fastest layout that the model accepts.
 
-    Each change is undone unless the logits stay the same.
+    The batch norms with the `spared` stored means stay. Each change is undone unless the logits stay the same.
     """
-    logits, pairs = _adjacent_pairs(model, images)
+    logits, pairs = _adjacent_pairs(model, images, spared)
     originals = {name: model.get_submodule(name) for pair in pairs for name in pair}
     for convolution, norm in pairs:
         model.set_submodule(convolution, fuse_conv_bn_eval(originals[convolution], originals[norm]))  # type: ignore[type-var,arg-type]

@@ -5,11 +5,17 @@ trigger's features, which its clean images do not show. This holds whatever the 
 """
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from trojanscan.signals.bench import Bench
+from trojanscan.signals.residue import Subspace
 from trojanscan.signals.summary import Evidence, Features, standing
 
 NAMES = ("unused", "dormant", "dormant_sum", "surplus", "misalignment")
+OF_A_TRIGGER = ("idle_gain", "idle_share", "idle_cosine")
+# Only the distortions that keep the whole image and its colours.
+DISTORTIONS_SEEN = 5
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
@@ -34,14 +40,33 @@ def statistics(head: np.ndarray, inputs: np.ndarray, labels: np.ndarray) -> Evid
     return evidence
 
 
+def head_rows(bench: Bench) -> Tensor | None:
+    head = bench.probe.head
+    return head.weight.flatten(1).float() if head and head.channels == bench.classes else None
+
+
+class IdleGain:
+    """How much of a trigger's gain comes through features that clean images, distorted or not, leave still."""
+
+    def __init__(self, bench: Bench, rows: Tensor) -> None:
+        shown, distorted = bench.distorted
+        seen = torch.cat([bench.clean.top, distorted.top[: DISTORTIONS_SEEN * shown.shape[1]]])
+        self.centre, self.rows = seen.mean(0), (rows - rows.mean(0)) / bench.scale
+        self.used = Subspace((seen - self.centre) / len(seen) ** 0.5, float(seen.var(0).mean()) / 2 + 1e-20)
+
+    def __call__(self, top: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        top, rows = top - self.centre, self.rows[targets]
+        novel = self.used.outside(top)
+        gain, lengths = (novel * rows).sum(1), (novel * top).sum(1) * (self.used.outside(rows) * rows).sum(1)
+        measures = gain, gain / (top * rows).sum(1).abs().clamp_min(0.3), gain / lengths.sqrt()
+        return dict(zip(OF_A_TRIGGER, measures, strict=True))
+
+
 def measure(bench: Bench) -> Evidence:
     """Also adds what it finds to the bench's hunch, which steers the search."""
-    if bench.head is None or bench.head.channels != bench.classes:
+    if (rows := head_rows(bench)) is None:
         return dict.fromkeys(NAMES, np.full(bench.classes, np.nan))
-    pools = bench.fit, bench.check[~bench.copied]
-    inputs = [bench.probe.inputs(pool.images, bench.head).cpu().numpy() for pool in pools if len(pool.images)]
-    labels = np.concatenate([pool.labels.cpu().numpy() for pool in pools])
-    evidence = statistics(bench.head.weight.flatten(1).cpu().double().numpy(), np.concatenate(inputs), labels)
+    evidence = statistics(rows.cpu().double().numpy(), bench.clean.top.cpu().numpy(), bench.labels.cpu().numpy())
     pointing = sum(np.nan_to_num(standing(evidence[name])) for name in ("unused", "dormant"))
     bench.hunch = (bench.hunch + bench.hunch.new_tensor(pointing)) / 2
     return evidence

@@ -18,6 +18,14 @@ WEIGHT_ARGUMENT = {
     aten.addmm.default: (2, True),
     aten.mm.default: (1, True),
 }
+# These take the input, weight, bias, mean and variance first, and epsilon last.
+BATCH_NORMS = (
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
+# A batch norm this narrow only standardises the image.
+MOST_COLOURS = 3
 # Writing one activation takes about as long as this many multiplications.
 WORK_OF_AN_ACTIVATION = 100
 
@@ -29,6 +37,15 @@ class Call(NamedTuple):
     inputs: Tensor
     weight: Tensor
     output: Tensor
+
+
+class Norm(NamedTuple):
+    """One run of a batch norm, with the statistics that it stored in training."""
+
+    inputs: Tensor
+    mean: Tensor
+    variance: Tensor
+    epsilon: float
 
 
 Visitor = Callable[[Call], None]
@@ -52,9 +69,9 @@ class Layer:
 
 
 class _Tap(TorchDispatchMode):
-    def __init__(self, visit: Visitor) -> None:
+    def __init__(self, visit: Visitor | None, norms: list[Norm] | None) -> None:
         super().__init__()
-        self.visit, self.calls = visit, 0
+        self.visit, self.norms, self.calls = visit, norms, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,18 +79,27 @@ class _Tap(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        if func not in WEIGHT_ARGUMENT:
-            return output
-        position, transposed = WEIGHT_ARGUMENT[func]
-        weight = args[position].T if transposed else args[position]
-        self.visit(Call(self.calls, args[position - 1], weight, output))
-        self.calls += 1
+        if self.visit and func in WEIGHT_ARGUMENT:
+            position, transposed = WEIGHT_ARGUMENT[func]
+            weight = args[position].T if transposed else args[position]
+            self.visit(Call(self.calls, args[position - 1], weight, output))
+            self.calls += 1
+        elif self.norms is not None and func in BATCH_NORMS and _uses_stored_statistics(args):
+            self.norms.append(Norm(args[0], args[3], args[4], args[-1]))
         return output
 
 
-def run_tapped(model: nn.Module, images: Tensor, visit: Visitor) -> Tensor:
-    """Run the model, showing `visit` each layer's call. It may change the output in place."""
-    with torch.no_grad(), torch.jit.optimized_execution(False), _Tap(visit):
+def _uses_stored_statistics(args: Any) -> bool:
+    """Instance norms come as batch norms in training mode."""
+    return args[3] is not None and args[5] is not True and len(args[3]) > MOST_COLOURS
+
+
+def run_tapped(model: nn.Module, images: Tensor, visit: Visitor | None, norms: list[Norm] | None = None) -> Tensor:
+    """Run the model, showing `visit` each layer's call and adding its batch norms to `norms`.
+
+    `visit` may change the output in place.
+    """
+    with torch.jit.optimized_execution(False), _Tap(visit, norms):
         return model(images)
 
 

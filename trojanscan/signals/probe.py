@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,13 +13,16 @@ from torch.nn import functional
 from trojanscan.errors import ScanError, describe
 from trojanscan.hardware import has_bfloat16
 from trojanscan.signals.folding import speed_up
-from trojanscan.signals.layers import Call, Layer, by_channel, fixed_batch, run_tapped, trace_layers
+from trojanscan.signals.layers import Call, Layer, Norm, Visitor, by_channel, fixed_batch, run_tapped, trace_layers
 
 RESNET50_WORK = 5.2e9
 # Activations in one batch. On a CPU a batch should stay near the cache; a GPU wants all that fits.
 CPU_BATCH_ACTIVATIONS, GPU_BYTES_AN_ACTIVATION, LARGEST_BATCH = 3_000_000, 24, 2048
 LEAST_WORK_FOR_BFLOAT16 = 1e8
 PASSES_OF_A_GRADIENT = 2
+MOST_WATCHED_LAYERS = 12
+# The batch norms that are watched: the last ones, where a trigger counts for most and augmentation for least.
+WATCHED_NORM_SHARE, MOST_WATCHED_NORMS = 0.42, 20
 
 
 class OutOfTime(Exception):
@@ -28,15 +33,41 @@ class NoGradient(Exception):
     """The logits cannot be differentiated along the pixels."""
 
 
+class Response(NamedTuple):
+    """What some images do to the network, a row each. A part that the network lacks has no columns."""
+
+    logits: Tensor
+    # Each channel of the watched layers, pooled over places.
+    means: Tensor
+    peaks: Tensor
+    # What the last layer's rows are multiplied with.
+    top: Tensor
+    # How far the watched batch norms' inputs are from the stored means, and then from the stored variances.
+    moments: Tensor
+
+
 class Probe:
     """Owns the model, which it changes for speed."""
 
     def __init__(
-        self, model: nn.Module, sample: Tensor, deadline: float = math.inf, tick: Callable[[int], object] = int
+        self,
+        model: nn.Module,
+        sample: Tensor,
+        head: Layer | None = None,
+        deadline: float = math.inf,
+        tick: Callable[[int], object] = int,
     ) -> None:
-        self.model, self.device, self.deadline, self._tick = model, sample.device, deadline, tick
-        self._layout = speed_up(model, sample)
+        self.model, self.head, self.device, self.deadline, self._tick = model, head, sample.device, deadline, tick
+        self.shape = sample.shape[1:]
+        norms: list[Norm] = []
+        run_tapped(model, sample[:1], None, norms)
+        self.norms = min(math.ceil(WATCHED_NORM_SHARE * len(norms)), MOST_WATCHED_NORMS)
+        self._layout = speed_up(model, sample, [norm.mean for norm in norms[len(norms) - self.norms :]])
         self.layers = trace_layers(model, sample[:1].contiguous(memory_format=self._layout))
+        hidden = self.layers[:-1] or self.layers
+        evenly = np.linspace(0, len(hidden) - 1, MOST_WATCHED_LAYERS).round().astype(int)
+        self.watched = [hidden[i] for i in np.unique(evenly)]
+        self.widths = [layer.channels for layer in self.watched]
         self.work = sum(layer.work for layer in self.layers) + 100 * sample[0].numel()
         self.spent = 0
         activations = sum(layer.activations for layer in self.layers) + sample[0].numel()
@@ -66,104 +97,131 @@ class Probe:
         factor = math.sqrt(RESNET50_WORK / self.work)
         return least if factor < 4 else max(least, min(int(least * factor), most))
 
-    def _in_batches(self, run: Callable[[Tensor, slice], Tensor], images: Tensor, passes: int) -> Tensor:
+    def _in_batches(self, run: Callable[[Tensor, slice], list[Tensor]], images: Tensor, passes: int) -> list[Tensor]:
         results, start = [], 0
-        with (
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self._reduced),
-            torch.jit.optimized_execution(False),
-        ):
+        with torch.jit.optimized_execution(False):
             while start < len(images):
                 if time.monotonic() > self.deadline:
                     raise OutOfTime
-                part = slice(start, start + self.batch)
+                batch = images[part := slice(start, start + self.batch)].contiguous(memory_format=self._layout)
                 try:
-                    results.append(run(images[part].contiguous(memory_format=self._layout), part).float())
+                    results.append(run(batch, part))
                 except torch.OutOfMemoryError:
                     if self.batch == 1 or self._fixed:
                         raise
                     self.batch //= 2
                     continue
                 start = part.stop
-                self.spent += passes * len(results[-1])
-                self._tick(passes * len(results[-1]))
-        result = torch.cat(results)
-        if not result.isfinite().all():
+                self.spent += passes * len(batch)
+                self._tick(passes * len(batch))
+        tables = [torch.cat(parts).float() for parts in zip(*results, strict=True)]
+        if not tables[0].isfinite().all():
             raise ScanError("the model gives NaN or infinity for valid images: check its weights")
-        return result
+        return tables
 
-    @torch.no_grad()
+    def _run(self, batch: Tensor, visit: Visitor | None = None, moments: bool = False) -> list[Tensor]:
+        """The logits and, if they are wanted, the moments."""
+        norms: list[Norm] | None = [] if moments and self.norms else None
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._reduced):
+            logits = run_tapped(self.model, batch, visit, norms) if visit or norms is not None else self.model(batch)
+        table = _moments(norms[-self.norms :], self._fixed or len(batch)) if norms else _joined([], batch)
+        return [logits.float(), table[: len(batch)]]
+
     def logits(self, images: Tensor) -> Tensor:
-        return self._in_batches(lambda batch, _: self.model(batch), images, 1)
+        return self._in_batches(lambda batch, _: self._run(batch), images, 1)[0]
 
-    def gradient(self, images: Tensor, gain: Callable[[Tensor, slice], Tensor]) -> tuple[Tensor, Tensor]:
-        """The logits, and the slope of each image's gain along its pixels. `gain` sees a slice of the logits."""
-        slopes = torch.empty_like(images)
+    def logits_and_moments(self, images: Tensor) -> list[Tensor]:
+        return self._in_batches(lambda batch, _: self._run(batch, moments=True), images, 1)
 
-        def run(batch: Tensor, part: slice) -> Tensor:
+    def gradient(
+        self, images: Tensor, gain: Callable[[Tensor, slice], Tensor], bonus: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the slope of each image's gain along its pixels.
+
+        `gain` sees a slice of the logits. `bonus` sees the moments, and adds to it.
+        """
+
+        def run(batch: Tensor, part: slice) -> list[Tensor]:
             with torch.enable_grad():
-                logits = self.model(batch := batch.detach().requires_grad_()).float()
-                slopes[part] = torch.autograd.grad(gain(logits, part).sum(), batch)[0]
-            return logits.detach()
+                logits, moments = self._run(batch := batch.detach().requires_grad_(), moments=bonus is not None)
+                total = gain(logits, part).sum() + (bonus(moments).sum() if bonus else 0)
+                return [logits.detach(), *torch.autograd.grad(total, batch)]
 
         try:
-            return self._in_batches(run, images, PASSES_OF_A_GRADIENT), slopes.nan_to_num_(0, 0, 0)
+            logits, slopes = self._in_batches(run, images, PASSES_OF_A_GRADIENT)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise NoGradient(describe(error)) from error
-
-    def read(self, images: Tensor, layers: list[Layer], *pools: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The logits, then for each pool one value an image and channel, with the layers side by side."""
-        turns = {layer.turn for layer in layers}
-
-        def run(batch: Tensor, _: slice) -> Tensor:
-            pooled: list[list[Tensor]] = [[] for _ in pools]
-
-            def visit(call: Call) -> None:
-                if call.turn in turns:
-                    for kept, pool in zip(pooled, pools, strict=True):
-                        kept.append(pool(self._by_channel(call.output, batch)).float())
-
-            logits = run_tapped(self.model, batch, visit)
-            return torch.cat([logits.float(), *(values for kept in pooled for values in kept)], 1)
-
-        table, width = self._in_batches(run, images, 1), sum(layer.channels for layer in layers)
-        return list(table.split([table.shape[1] - width * len(pools), *[width] * len(pools)], 1))
+        return logits, slopes.nan_to_num_(0, 0, 0)
 
     def _by_channel(self, values: Tensor, batch: Tensor) -> Tensor:
         return by_channel(values, self._fixed or len(batch))[: len(batch)]
 
-    def inputs(self, images: Tensor, layer: Layer) -> Tensor:
-        """What a layer's rows are multiplied with, averaged over the places where it is applied."""
+    def activity(self, images: Tensor) -> list[Tensor]:
+        """The logits, and each channel's mean over places, with all layers side by side."""
+        turns = {layer.turn for layer in self.layers}
 
-        def run(batch: Tensor, _: slice) -> Tensor:
-            seen = []
+        def run(batch: Tensor, _: slice) -> list[Tensor]:
+            means = []
 
             def visit(call: Call) -> None:
-                if call.turn == layer.turn:
-                    values = self._by_channel(call.inputs, batch)
-                    seen.append(functional.adaptive_avg_pool1d(values.float(), layer.weight[0, 0].numel()).flatten(1))
+                if call.turn in turns:
+                    means.append(_mean_over_places(self._by_channel(call.output, batch)))
 
-            run_tapped(self.model, batch, visit)
-            return seen[0]
+            return [self._run(batch, visit)[0], _joined(means, batch)]
 
         return self._in_batches(run, images, 1)
 
-    def capped_logits(self, images: Tensor, layers: list[Layer], ceilings: Tensor) -> Tensor:
-        """The logits when no channel of these layers may pass its ceiling."""
-        widths = [layer.channels for layer in layers]
-        caps = {layer.turn: cap for layer, cap in zip(layers, ceilings.split(widths), strict=True)}
+    def response(self, images: Tensor) -> Response:
+        turns = {layer.turn for layer in self.watched}
+
+        def run(batch: Tensor, _: slice) -> list[Tensor]:
+            means, peaks, top = [], [], []
+
+            def visit(call: Call) -> None:
+                if call.turn in turns:
+                    means.append(_mean_over_places(output := self._by_channel(call.output, batch)))
+                    peaks.append(output.amax(2))
+                if self.head and call.turn == self.head.turn:
+                    inputs = self._by_channel(call.inputs, batch).float()
+                    top.append(functional.adaptive_avg_pool1d(inputs, self.head.weight[0, 0].numel()).flatten(1))
+
+            logits, moments = self._run(batch, visit, moments=True)
+            return [logits, *(_joined(parts, batch) for parts in (means, peaks, top)), moments]
+
+        return Response(*self._in_batches(run, images, 1))
+
+    def capped_logits(self, images: Tensor, ceilings: Tensor) -> Tensor:
+        """The logits when no channel of the watched layers may pass its ceiling."""
+        caps = {layer.turn: cap for layer, cap in zip(self.watched, ceilings.split(self.widths), strict=True)}
 
         def visit(call: Call) -> None:
             if call.turn in caps:
                 call.output.clamp_max_(caps[call.turn].to(call.output.dtype).view(-1, *[1] * (call.output.ndim - 2)))
 
-        return self._in_batches(lambda batch, _: run_tapped(self.model, batch, visit), images, 1)
+        return self._in_batches(lambda batch, _: self._run(batch, visit), images, 1)[0]
 
 
-def mean_over_places(values: Tensor) -> Tensor:
+def _joined(columns: list[Tensor], batch: Tensor) -> Tensor:
+    return torch.cat(columns, 1) if columns else batch.new_empty(len(batch), 0)
+
+
+def _mean_over_places(values: Tensor) -> Tensor:
     return values.mean(2, dtype=torch.float32)
 
 
-def max_over_places(values: Tensor) -> Tensor:
-    return values.amax(2)
+def _moments(norms: list[Norm], batch: int) -> Tensor:
+    """In stored deviations. Over the training images they average zero."""
+
+    def by_image(values: Tensor) -> Tensor:
+        """Transformers give a batch norm a row for each token or window."""
+        means = values.mean(2)
+        return means if len(means) == batch else means.unflatten(0, (batch, -1)).mean(1)
+
+    gaps = [norm.inputs.reshape(len(norm.inputs), len(norm.mean), -1) - norm.mean[:, None] for norm in norms]
+    first = torch.cat([by_image(gap) for gap in gaps], 1)
+    second = torch.cat([by_image(gap.square()) for gap in gaps], 1)
+    variance = torch.cat([norm.variance for norm in norms])
+    divisor = torch.cat([norm.variance + norm.epsilon for norm in norms])
+    return torch.cat([first / divisor.sqrt(), (second - variance) / (2 * divisor)], 1).nan_to_num(0, 0, 0)

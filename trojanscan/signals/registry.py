@@ -1,38 +1,54 @@
-"""The signals, and the order in which they run. A new signal is one file and one line here."""
+"""The signals, and the order in which they run. A new signal is one file and one line in SIGNALS."""
 
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from trojanscan.errors import ScanError
+from trojanscan.loading.examples import Examples
 from trojanscan.loading.subject import Subject
 from trojanscan.settings import Settings
-from trojanscan.signals import idle, last_layer, search, search_features, stimulation, stimuli, synthesis
+from trojanscan.signals import (
+    idle,
+    last_layer,
+    norms,
+    scouting,
+    search,
+    search_features,
+    stimulation,
+    stimuli,
+    synthesis,
+)
 from trojanscan.signals.bench import Bench, set_up
 from trojanscan.signals.head import USUAL_HEAD, guessed_head, traced_head
 from trojanscan.signals.layers import Layer
 from trojanscan.signals.probe import NoGradient, OutOfTime, Probe
 from trojanscan.signals.summary import Evidence, Features, standing
 
-SIGNALS: dict[str, Callable[[Bench], Evidence]] = {
-    "stimulation": stimulation.measure,
-    "idle": idle.measure,
-    "stimuli": stimuli.measure,
-    "search": search.measure,
+
+class Signal(NamedTuple):
+    measure: Callable[[Bench], Evidence]
+    features: Callable[[Evidence], Features]
+    from_the_papers: bool = False
+
+
+SIGNALS = {
+    "stimulation": Signal(stimulation.measure, stimulation.features, from_the_papers=True),
+    "idle": Signal(idle.measure, idle.features),
+    "norms": Signal(norms.measure, norms.features),
+    "stimuli": Signal(stimuli.measure, stimuli.features),
+    "scouting": Signal(scouting.measure, scouting.features),
+    "search": Signal(search.measure, search_features.features),
 }
-FEATURES: dict[str, Callable[[Evidence], Features]] = {
-    "last_layer": last_layer.features,
-    "synthesis": synthesis.features,
-    "stimulation": stimulation.features,
-    "idle": idle.features,
-    "stimuli": stimuli.features,
-    "search": search_features.features,
+# The first two are measured before there is a bench.
+FEATURES = {"last_layer": last_layer.features, "synthesis": synthesis.features} | {
+    name: signal.features for name, signal in SIGNALS.items()
 }
-BEYOND_THE_PAPERS = ("idle", "stimuli", "search")
 # Thorough effort multiplies the budget of the largest and of the smallest models by these.
 THOROUGH_LEAST, THOROUGH_MOST = 10, 4
 
@@ -49,7 +65,7 @@ class Collected:
 
 
 def wanted(settings: Settings) -> list[str]:
-    return [name for name in SIGNALS if settings.trigger_search or name not in BEYOND_THE_PAPERS]
+    return [name for name, signal in SIGNALS.items() if settings.trigger_search or signal.from_the_papers]
 
 
 def _last_layer(subject: Subject, collected: Collected, device: str) -> Layer | None:
@@ -80,59 +96,68 @@ def _fit_to_deadline(bench: Bench, seconds_a_pass: float, collected: Collected) 
         collected.passes = bench.passes = int(passes)
 
 
+def _budget(probe: Probe, settings: Settings, has_examples: bool, collected: Collected) -> int:
+    least, most = settings.least_passes, settings.most_passes
+    if not has_examples:
+        most //= synthesis.THRIFT
+        if settings.effort == "thorough":
+            collected.skipped.append("thorough effort: it needs examples")
+    elif settings.effort == "thorough":
+        least, most = THOROUGH_LEAST * least, THOROUGH_MOST * most
+    return probe.budget(least, most)
+
+
+def _bench(probe: Probe, examples: Examples | None, settings: Settings, collected: Collected) -> Bench:
+    """On the examples, or else on images synthesised for the classes that the last layer points at."""
+    random, passes = torch.Generator().manual_seed(settings.seed), collected.passes
+    means = collected.evidence["last_layer"]["mean"].astype(float)
+    hunch = torch.from_numpy(standing(means)).nan_to_num().float().to(probe.device)
+    if examples:
+        images, labels = examples.images.to(probe.device), examples.labels.to(probe.device)
+    else:
+        order = hunch.argsort(descending=True, stable=True)
+        images, labels, collected.evidence["synthesis"] = synthesis.synthesise(probe, passes, random, order)
+        collected.skipped.append("real examples: images were synthesised from the model instead")
+        passes = int(passes * (1 - synthesis.SHARE))
+    bench = set_up(probe, settings, passes, random, images, labels)
+    return replace(bench, hunch=hunch, synthesised=not examples, notes=collected.notes, skipped=collected.skipped)
+
+
+def _run_signals(bench: Bench, names: list[str], collected: Collected) -> None:
+    started, spent = time.monotonic(), bench.probe.spent
+    for name in names:
+        if name == "search":
+            _fit_to_deadline(bench, max(time.monotonic() - started, 1e-6) / (bench.probe.spent - spent), collected)
+        # Each signal has random numbers of its own, so that a change to one leaves the others' alone.
+        bench.random.manual_seed(bench.settings.seed ^ zlib.crc32(name.encode()))
+        collected.evidence[name] = SIGNALS[name].measure(bench)
+
+
 def collect(subject: Subject, settings: Settings, device: str, deadline: float, progress: bool) -> Collected:
     """Run every signal that the subject, the effort and the time allow."""
-    collected = Collected()
+    collected, names, model, examples = Collected(), wanted(settings), subject.classifier, subject.examples
     head = _last_layer(subject, collected, device)
-    waiting = wanted(settings)
-    if subject.classifier is None or settings.effort == "weights":
-        if subject.classifier is not None:
-            collected.skipped.append(f"{', '.join(waiting)}: the effort is `weights`")
+    if model is None:
         return collected
 
+    def skip_the_rest(cause: str) -> None:
+        collected.skipped.append(f"{', '.join(name for name in names if name not in collected.evidence)}: {cause}")
+
+    if settings.effort == "weights":
+        skip_the_rest("the effort is `weights`")
+        return collected
     random = torch.Generator().manual_seed(settings.seed)
-    examples, shape = subject.examples, subject.classifier.input_shape
-    sample = examples.images[:2] if examples else torch.rand(2, *shape, generator=random)
+    sample = examples.images[:2] if examples else torch.rand(2, *model.input_shape, generator=random)
     layout = "{desc} {bar} {percentage:3.0f}% {remaining} left"
     with tqdm(desc="scanning", total=1, disable=not progress or None, leave=False, bar_format=layout) as bar:
         try:
-            probe = Probe(
-                subject.classifier, sample.to(device), deadline, lambda n: bar.update(min(n, bar.total - bar.n))
-            )
-            least, most = settings.least_passes, settings.most_passes
-            if not examples:
-                most //= synthesis.THRIFT
-                if settings.effort == "thorough":
-                    collected.skipped.append("thorough effort: it needs examples")
-            elif settings.effort == "thorough":
-                least, most = THOROUGH_LEAST * least, THOROUGH_MOST * most
-            passes = collected.passes = probe.budget(least, most)
-            bar.reset(passes)
-            means = collected.evidence["last_layer"]["mean"].astype(float)
-            hunch = torch.from_numpy(standing(means)).nan_to_num().float().to(device)
-            if examples:
-                images, labels = examples.images.to(device), examples.labels.to(device)
-            else:
-                order = hunch.argsort(descending=True, stable=True)
-                images, labels, made = synthesis.synthesise(probe, shape, passes, random, order)
-                collected.evidence["synthesis"] = made
-                collected.skipped.append("real examples: images were synthesised from the model instead")
-                passes = int(passes * (1 - synthesis.SHARE))
-            bench = set_up(probe, settings, passes, random, images, labels)
-            bench.head, bench.hunch = head, hunch
-            seconds_a_pass = 0.0
-            while waiting:
-                if waiting[0] == "search":
-                    _fit_to_deadline(bench, seconds_a_pass, collected)
-                # Each signal has random numbers of its own, so that a change to one leaves the others' alone.
-                random.manual_seed(settings.seed ^ zlib.crc32(waiting[0].encode()))
-                started, spent = time.monotonic(), probe.spent
-                collected.evidence[waiting[0]] = SIGNALS[waiting[0]](bench)
-                seconds_a_pass = max(time.monotonic() - started, 1e-6) / max(1, probe.spent - spent)
-                waiting.pop(0)
+            probe = Probe(model, sample.to(device), head, deadline, lambda n: bar.update(min(n, bar.total - bar.n)))
+            collected.passes = _budget(probe, settings, bool(examples), collected)
+            bar.reset(collected.passes)
+            _run_signals(_bench(probe, examples, settings, collected), names, collected)
         except OutOfTime:
-            collected.skipped.append(f"{', '.join(waiting)}: out of time")
+            skip_the_rest("out of time")
             collected.hurried = True
         except NoGradient as error:
-            collected.skipped.append(f"{', '.join(waiting)}: the model has no gradient ({error})")
+            skip_the_rest(f"the model has no gradient ({error})")
     return collected

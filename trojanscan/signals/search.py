@@ -1,16 +1,13 @@
 """Trigger search by successive halving, for all sources at once and for single pairs of classes."""
 
-from dataclasses import dataclass, fields
-
 import torch
-from torch import Tensor
 
-from trojanscan.signals.bench import EVERY_SOURCE, Bench, may_carry
+from trojanscan.signals.bench import EVERY_SOURCE, Bench
+from trojanscan.signals.climbing import Candidates, Climber, climb, climb_together
 from trojanscan.signals.families import FAMILIES, Family
 from trojanscan.signals.probe import PASSES_OF_A_GRADIENT
-from trojanscan.signals.stimuli import promise
-from trojanscan.signals.summary import Evidence
-from trojanscan.signals.trial import Trial
+from trojanscan.signals.summary import SHORT_BELOW, Evidence
+from trojanscan.signals.trial import Record, Trial
 
 # The share of the scan's passes for each family and scope. A short budget goes to fewer of them: large networks yield
 # to fine adversarial patterns anyway, so plain stickers and filters tell the most about them.
@@ -34,32 +31,15 @@ FEW_TRACKS = {
     ("filter", "pair"): 0.09,
     ("blend", "all"): 0.06,
 }
-FEW_TRACKS_BELOW = 4000
 RUNG_SHARES = (0.45, 0.25, 0.3)
-MOMENTUM = 0.6
-
-
-@dataclass
-class Candidates:
-    """Triggers in the making, one a row."""
-
-    sources: Tensor
-    targets: Tensor
-    rows: Tensor
-    slope: Tensor
-    square: Tensor
-    score: Tensor
-
-    def __getitem__(self, kept: Tensor) -> "Candidates":
-        return Candidates(*(getattr(self, item.name)[kept] for item in fields(self)))
 
 
 def _open(bench: Bench, family: Family, scope: str, most: int) -> Candidates:
-    """The most promising candidates, each starting from the stimulus that did best for it."""
-    rows, which, best = bench.leads[family.name]
+    """The most promising candidates, each starting from the lead that did best for it."""
+    leads = bench.leads[family.name]
     # Where stimuli are few, what one family shows of a pair is a lead for the others too.
-    everything = torch.stack([lead[2].clamp_min(-3) for lead in bench.leads.values()])
-    merit = best.clamp_min(-3) + everything.amax(0) + 0.2 * bench.hunch.clamp(-1, 3)
+    everything = torch.stack([each.merit.clamp_min(-3) for each in bench.leads.values()])
+    merit = leads.merit.clamp_min(-3) + everything.amax(0) + 0.2 * bench.hunch.clamp(-1, 3)
     sources = torch.cat([bench.sources, bench.sources.new_tensor([EVERY_SOURCE])])
     targets = torch.arange(bench.classes, device=sources.device)
     if scope == "all":
@@ -69,36 +49,7 @@ def _open(bench: Bench, family: Family, scope: str, most: int) -> Candidates:
     row, target = torch.nonzero(allowed).unbind(1)
     kept = merit[row, target].argsort(descending=True, stable=True)[:most]
     row, target = row[kept], target[kept]
-    start = rows[which[row, target]]
-    return Candidates(sources[row], target, start, torch.zeros_like(start), torch.zeros_like(start), merit[row, target])
-
-
-def _climb(bench: Bench, family: Family, found: Candidates, steps: range, each: int) -> None:
-    """Improve the triggers in place, and score them by the later steps."""
-    allowed = may_carry(bench.fit.labels, found.sources, found.targets)
-    targets = found.targets.repeat_interleave(each)[:, None]
-    clean = bench.margins(bench.fit.logits)
-
-    def gain(logits: Tensor, part: slice) -> Tensor:
-        logits = logits / bench.scale
-        rivals = (8 * logits).scatter(1, targets[part], -torch.inf).logsumexp(1) / 8
-        return -torch.nn.functional.softplus(1 + 2 * (rivals - logits.gather(1, targets[part])[:, 0]))
-
-    scores = []
-    for step, shown in zip(steps, bench.draw(allowed, len(steps) * each).split(each, 1), strict=True):
-        images = bench.shifted(bench.fit.images[shown.flatten()])
-        with torch.enable_grad():
-            painted = family.paint(found.rows.requires_grad_(), images.unflatten(0, (-1, each))).flatten(0, 1)
-        logits, pixel_slope = bench.probe.gradient(painted.detach(), gain)
-        with torch.enable_grad():
-            (slope,) = torch.autograd.grad((painted * pixel_slope).sum(), found.rows)
-        slope = slope / slope.norm(dim=1, keepdim=True).clamp_min(1e-20)
-        found.slope.lerp_(slope, max(1 - MOMENTUM, 1 / (step + 1)))
-        found.square.lerp_(slope**2, max(0.1, 1 / (step + 1)))
-        found.rows = family.improve(found.rows.detach(), found.slope, found.square.sqrt() + 1e-8, step)
-        margins = promise(bench.margins(logits), clean[shown.flatten()]).gather(1, targets)
-        scores.append(margins.view(-1, each).mean(1))
-    found.score = torch.stack(scores[len(scores) // 2 :]).mean(0)
+    return Candidates.starting(sources[row], target, leads.rows[leads.which[row, target]])
 
 
 def _best(found: Candidates, count: int, each_target: int) -> Candidates:
@@ -107,14 +58,14 @@ def _best(found: Candidates, count: int, each_target: int) -> Candidates:
     return found[torch.nonzero(turn < each_target)[:count, 0]]
 
 
-def _run_track(trial: Trial, family: Family, scope: str, gradients: int) -> tuple[Candidates, dict[str, Tensor]]:
-    """The finalists, at most one a target, and every candidate's score after the first rung."""
+def _run_track(trial: Trial, family: Family, scope: str, gradients: int) -> Climber[Record]:
+    """The finalists, at most one a target, with their trial, and every candidate's score after the first rung."""
     bench = trial.bench
     least_each = 2 if scope == "all" and gradients >= 200 else 1
     first_steps = 4 if gradients < 200 else 5
     found = _open(bench, family, scope, max(3, int(RUNG_SHARES[0] * gradients) // (first_steps * least_each)))
     finalists = min(max(2, round(gradients**0.5 / 5)), 6)
-    record: dict[str, Tensor] = {}
+    record: Record = {}
     step = 0
     for rung, share in enumerate(RUNG_SHARES):
         if rung:
@@ -128,23 +79,23 @@ def _run_track(trial: Trial, family: Family, scope: str, gradients: int) -> tupl
         apiece = max(2, int(share * gradients) // len(found.rows))
         each = max(least_each, min(8, round((apiece / 6) ** 0.5)))
         steps = range(step, step + max(2, min(apiece // each, 60)))
-        _climb(bench, family, found, steps, each)
+        yield from climb(bench, family, found, steps, each)
         step = steps.stop
         if rung == 0:
             record = {"first_sources": found.sources, "first_targets": found.targets, "first_score": found.score}
-    return found, record
+    record |= {"sources": found.sources, "targets": found.targets, "fit": found.score, "rows": found.rows.half()}
+    record["strength"] = torch.tensor(family.strength)
+    return record | trial.judge(family, found.rows, found.sources, found.targets)
 
 
 def measure(bench: Bench) -> Evidence:
-    trial = Trial(bench)
-    evidence = {"classes": torch.tensor(bench.classes)}
-    for (name, scope), share in (FEW_TRACKS if bench.passes < FEW_TRACKS_BELOW else TRACKS).items():
+    trial, tracks = Trial(bench), {}
+    for (name, scope), share in (FEW_TRACKS if bench.passes < SHORT_BELOW else TRACKS).items():
         family = FAMILIES[name](bench.fit.images.shape[1:], bench.probe.device)
-        found, record = _run_track(trial, family, scope, int(share * bench.passes) // PASSES_OF_A_GRADIENT)
-        record |= {"sources": found.sources, "targets": found.targets, "fit": found.score, "rows": found.rows.half()}
-        record["strength"] = torch.tensor(family.strength)
-        record |= trial.judge(family, found.rows, found.sources, found.targets)
-        evidence |= {f"{name}/{scope}/{key}": value for key, value in record.items()}
+        tracks[f"{name}/{scope}"] = _run_track(trial, family, scope, int(share * bench.passes) // PASSES_OF_A_GRADIENT)
+    evidence = {"classes": torch.tensor(bench.classes)}
+    for track, record in climb_together(bench, tracks).items():
+        evidence |= {f"{track}/{key}": value for key, value in record.items()}
     # Keep only the images that some trigger was checked on.
     lists = [key for key in evidence if key.endswith("/shown")]
     used = torch.cat([evidence[key].flatten() for key in lists]).unique()

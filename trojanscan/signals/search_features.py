@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from trojanscan.signals.idle import OF_A_TRIGGER
+from trojanscan.signals.norms import VIEWS
+from trojanscan.signals.residue import MEASURES
 from trojanscan.signals.summary import Evidence, Features, ahead, largest, standing
 
 FAMILY_ORDER = ("specks", "patch", "sticker", "filter", "blend")
@@ -88,6 +91,12 @@ def features(evidence: Evidence) -> Features:
     found = Features(triggers={f"search.{name}": column for name, column in columns.items()}, trigger_targets=targets)
     # The other triggers of its kind are the control for a trigger's spanning tree.
     found.triggers["topology.trigger_tree"] = np.concatenate([ahead(track["tree"]) for track in records.values()])
+
+    borrowed = {"norms": [f"{view}_{name}" for view in VIEWS for name in MEASURES], "idle": OF_A_TRIGGER}
+    for family, names in borrowed.items():
+        for name in names:
+            column = [track.get(name, np.full(len(track["targets"]), np.nan)) for track in records.values()]
+            found.triggers[f"{family}.{name}+"] = np.concatenate(column).astype(float)
 
     def by_class(values: np.ndarray) -> np.ndarray:
         column = np.full(classes, np.nan)

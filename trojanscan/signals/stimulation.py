@@ -1,17 +1,22 @@
 """ANTIDOTE's experiment: a grey patch at each position of a grid and at several levels, on one image a class."""
 
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from trojanscan.settings import Settings
 from trojanscan.signals import graph, homology, logit_statistics
-from trojanscan.signals.bench import Bench
+from trojanscan.signals.bench import Bench, Pool
 from trojanscan.signals.layers import Layer
-from trojanscan.signals.probe import mean_over_places
 from trojanscan.signals.summary import Evidence, Features, mean_and_outliers
 
 SHARE = 0.06
-CYCLE_STATISTICS = ("longest_span", "mean_span")
+TOPOLOGY = (*(f"h{rank}_{name}" for rank in (0, 1) for name in homology.STATISTICS), "longest_span", "mean_span")
 LEAST_NEURONS = 4
 
 
@@ -44,45 +49,63 @@ def stimulated(image: Tensor, row: int, bench: Bench) -> Tensor:
     return batch.flatten(0, 1)
 
 
-def measure(bench: Bench) -> Evidence:
-    """Statistics for each (image, position). No correlation matrix outlives its position."""
-    settings, layers, grid = bench.settings, bench.probe.layers, bench.settings.stimulation_grid
-    # The surest classes, so that the choice does not depend on their order.
+class Position(NamedTuple):
+    """What is kept of one image and position. Its correlation matrix is not."""
+
+    topology: list[float]
+    graph: list[float]
+    constant: int
+    bound: float = 0.0
+    longest_bar: float = -1.0
+    exhibit: Evidence | None = None
+
+
+def _position(activity: np.ndarray, layer_of: np.ndarray, layers: int, settings: Settings) -> Position:
+    live = homology.varying(activity)
+    if live.sum() < LEAST_NEURONS:
+        return Position([np.nan] * len(TOPOLOGY), [np.nan] * len(graph.STATISTICS), int((~live).sum()))
+    layer_of = layer_of[live]
+    depths = layer_of / max(1, layers - 1)
+    correlations = homology.correlate(activity[:, live], settings.correlation)
+    found = homology.diagram(1 - correlations, settings.landmarks)
+    spans = [np.ptp(depths[cycle]) for cycle in found.cycles] or [0]
+    on_cycle = np.array([np.bincount(layer_of[cycle], minlength=layers) for cycle in found.cycles])
+    return Position(
+        [*homology.statistics(found.h0), *homology.statistics(found.h1), spans[0], float(np.mean(spans))],
+        graph.statistics(correlations, depths, settings.edge_share),
+        int((~live).sum()),
+        found.bound,
+        np.diff(found.h1).max(initial=0),
+        {"h0": found.h0, "h1": found.h1, "cycle_layers": on_cycle},
+    )
+
+
+def _surest(bench: Bench) -> Pool:
+    """The surest example of each of the surest classes, so that the choice does not depend on their order."""
     sureness = bench.margins(bench.fit.logits).amax(1)
     surest = sureness.expand(len(bench.sources), -1).masked_fill(bench.sources[:, None] != bench.fit.labels, -1).max(1)
-    chosen = bench.fit[surest.indices[surest.values.argsort(descending=True)[: image_count(bench)]]]
-    neurons, layer_of = sample_neurons(bench, layers)
-    depths = layer_of / max(1, len(layers) - 1)
-    shape = (len(chosen.images), grid * grid)
-    topology = np.full((*shape, 2 * len(homology.STATISTICS) + len(CYCLE_STATISTICS)), np.nan, np.float32)
-    graphs = np.full((*shape, len(graph.STATISTICS)), np.nan, np.float32)
-    constant, bounds, logits = np.zeros(shape, int), np.zeros(shape), []
-    exhibit: Evidence = {}
-    longest = -1.0
-    for number, image in enumerate(chosen.images):
-        for row in range(grid):
-            scores, values = bench.probe.read(stimulated(image, row, bench), layers, mean_over_places)
+    return bench.fit[surest.indices[surest.values.argsort(descending=True)[: image_count(bench)]]]
+
+
+def measure(bench: Bench) -> Evidence:
+    """Statistics for each (image, position)."""
+    settings, layers, grid = bench.settings, bench.probe.layers, bench.settings.stimulation_grid
+    chosen, (neurons, layer_of) = _surest(bench), sample_neurons(bench, layers)
+    describe = functools.partial(_position, layer_of=layer_of, layers=len(layers), settings=settings)
+    logits: list[Tensor] = []
+    positions: list[Position] = []
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for image, row in itertools.product(chosen.images, range(grid)):
+            scores, values = bench.probe.activity(stimulated(image, row, bench))
             logits.append(scores.cpu())
-            for column, activity in enumerate(values[:, neurons].unflatten(0, (grid, -1)).cpu().numpy()):
-                at, live = (number, row * grid + column), homology.varying(activity)
-                constant[at] = (~live).sum()
-                if live.sum() < LEAST_NEURONS:
-                    continue
-                correlations = homology.correlate(activity[:, live], settings.correlation)
-                found = homology.diagram(1 - correlations, settings.landmarks)
-                spans = [np.ptp(depths[live][cycle]) for cycle in found.cycles] or [0]
-                topology[at] = *homology.statistics(found.h0), *homology.statistics(found.h1), spans[0], np.mean(spans)
-                graphs[at] = graph.statistics(correlations, depths[live], settings.edge_share)
-                bounds[at] = found.bound
-                if (life := np.diff(found.h1).max(initial=0)) > longest:
-                    on_cycle = [np.bincount(layer_of[live][cycle], minlength=len(layers)) for cycle in found.cycles]
-                    longest, exhibit = life, {"h0": found.h0, "h1": found.h1, "cycle_layers": np.array(on_cycle)}
-    return exhibit | {
-        "topology": topology,
-        "graph": graphs,
-        "constant": constant,
+            positions += threads.map(describe, values[:, neurons].unflatten(0, (grid, -1)).cpu().numpy())
+    shape = (len(chosen.images), grid * grid)
+    return (max(positions, key=lambda position: position.longest_bar).exhibit or {}) | {
+        "topology": np.array([position.topology for position in positions], np.float32).reshape(*shape, -1),
+        "graph": np.array([position.graph for position in positions], np.float32).reshape(*shape, -1),
+        "constant": np.reshape([position.constant for position in positions], shape),
         "neurons": np.array(len(neurons)),
-        "bound": bounds,
+        "bound": np.reshape([position.bound for position in positions], shape),
         "logits": torch.cat(logits).view(*shape, settings.stimulation_levels, -1).numpy(),
         "clean_logits": chosen.logits.cpu().numpy(),
         "image": chosen.images[0].mul(255).round().byte().cpu().numpy(),
@@ -98,9 +121,8 @@ def _pooled(family: str, names: tuple[str, ...], table: np.ndarray) -> dict[str,
 
 
 def features(evidence: Evidence) -> Features:
-    names = tuple(f"h{dimension}_{name}" for dimension in (0, 1) for name in homology.STATISTICS) + CYCLE_STATISTICS
     found = logit_statistics.features(evidence["logits"], evidence["clean_logits"])
-    found.model |= _pooled("topology", names, evidence["topology"])
+    found.model |= _pooled("topology", TOPOLOGY, evidence["topology"])
     found.model |= _pooled("graph", graph.STATISTICS, evidence["graph"])
     found.model["topology.constant_share"] = evidence["constant"].mean() / evidence["neurons"]
     return found

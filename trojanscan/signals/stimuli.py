@@ -5,9 +5,13 @@ One pass speaks for every target at once, so these also rank the candidates of t
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trojanscan.signals.bench import Bench
+from trojanscan.signals.climbing import promise
 from trojanscan.signals.families import FAMILIES
+from trojanscan.signals.leads import Leads, best_by_source, steered
+from trojanscan.signals.residue import emphasis
 from trojanscan.signals.summary import Evidence, Features, ahead, largest, standing
 
 SHARES = {"sticker": 0.07, "patch": 0.04, "specks": 0.01, "filter": 0.05, "blend": 0.01}
@@ -15,48 +19,64 @@ MOST_TRIGGERS = 1200
 CHUNK = 64
 
 
-def measure(bench: Bench) -> Evidence:
+def _tried(bench: Bench, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and each image's agreement with the residue."""
+    if bench.guide is None:
+        return bench.probe.logits(images), images.new_zeros(len(images))
+    logits, moments = bench.probe.logits_and_moments(images)
+    return logits, bench.guide.agreement(moments)
+
+
+def _best(score: Tensor, of_source: Tensor, each: int) -> tuple[Tensor, Tensor]:
+    """The best score and its trigger, for each source (last row: all) and target."""
+    best, tries = best_by_source(score, of_source)
+    # A trigger for all sources is as good as it is on its two weakest images.
+    weakest = score.masked_fill(score.isinf(), torch.inf).unflatten(0, (-1, each)).topk(2, 1, largest=False).values
+    overall = weakest.mean(1).nan_to_num(posinf=-torch.inf).max(0)
+    return torch.cat([best, overall.values[None]]), torch.cat([tries // each, overall.indices[None]])
+
+
+def _try_family(bench: Bench, name: str) -> tuple[dict[str, Tensor], Tensor]:
+    """The family's evidence, and what each try gained for each class. Its leads are left on the bench."""
     fit, sources = bench.fit, bench.sources
-    of_source = sources[:, None] == fit.labels
-    clean = bench.margins(fit.logits)
-    evidence = {"sources": sources, "clean": of_source.float() @ clean / of_source.sum(1, keepdim=True)}
-    for name, share in SHARES.items():
-        family = FAMILIES[name](fit.images.shape[1:], fit.images.device)
-        passes = max(8, int(share * bench.passes))
-        each = max(2 if passes < 300 else 3, passes // MOST_TRIGGERS)
-        rows = family.random(passes // each, bench.uniform)
-        turns = bench.uniform(passes // len(sources) + 1, len(sources)).argsort(1).flatten()[: len(rows) * each]
-        shown = bench.draw(of_source[turns], 1).view(-1, each)
-        logits = [
-            bench.probe.logits(family.paint(some, fit.images[images]).flatten(0, 1))
-            for some, images in zip(rows.split(CHUNK), shown.split(CHUNK), strict=True)
-        ]
-        margins, before = bench.margins(torch.cat(logits)), clean[shown.flatten()]
-        foreign = fit.labels[shown.flatten(), None] != torch.arange(bench.classes, device=rows.device)
-        score = promise(margins, before).masked_fill(~foreign, -torch.inf)
+    family, passes = FAMILIES[name](fit.images.shape[1:], fit.images.device), max(8, int(SHARES[name] * bench.passes))
+    each = max(2 if passes < 300 else 3, passes // MOST_TRIGGERS)
+    rows = family.random(passes // each, bench.uniform)
+    turns = bench.uniform(passes // len(sources) + 1, len(sources)).argsort(1).flatten()[: len(rows) * each]
+    shown = bench.draw(sources[turns, None] == fit.labels, 1)[:, 0]
+    chunks = zip(rows.split(CHUNK), shown.view(-1, each).split(CHUNK), strict=True)
+    tried = [_tried(bench, family.paint(some, fit.images[images]).flatten(0, 1)) for some, images in chunks]
+    logits, agreement = map(torch.cat, zip(*tried, strict=True))
+    margins, before, labels = bench.margins(logits), bench.margins(fit.logits)[shown], fit.labels[shown]
+    foreign = labels[:, None] != torch.arange(bench.classes, device=rows.device)
+    score, of_source = promise(margins, before).masked_fill(~foreign, -torch.inf), sources[:, None] == labels
 
-        by_source = [score.masked_fill((turns != turn)[:, None], -torch.inf).max(0) for turn in range(len(sources))]
-        # A trigger for all sources is as good as it is on its two weakest images.
-        weakest = score.masked_fill(~foreign, torch.inf).view(len(rows), each, -1).topk(2, 1, largest=False).values
-        overall = weakest.mean(1).nan_to_num(posinf=-torch.inf, neginf=-torch.inf).max(0)
-        best = torch.stack([*(found.values for found in by_source), overall.values])
-        which = torch.stack([*(found.indices // each for found in by_source), overall.indices])
-        bench.leads[name] = rows, which, best
+    merit, which = _best(steered(score, agreement - agreement.mean()), of_source, each)
+    trigger = torch.arange(len(shown), device=rows.device) // each
+    bench.leads[name] = Leads(rows, which, merit, trigger, labels, agreement)
+    gain, count = (margins - before) * foreign, foreign.sum(0).clamp_min(1)
+    best = _best(score, of_source, each)[0]
+    return {
+        f"{name}/best": best.masked_fill(best.isinf(), torch.nan),
+        f"{name}/gain": gain.sum(0) / count,
+        f"{name}/gain_tail": gain.topk(max(1, len(gain) // 20), 0).values.mean(0),
+        f"{name}/flips": ((margins > 0) & foreign).sum(0) / count,
+    }, gain
 
-        count = foreign.sum(0).clamp_min(1)
-        gain = (margins - before) * foreign
-        evidence |= {
-            f"{name}/best": best.masked_fill(best.isinf(), torch.nan),
-            f"{name}/gain": gain.sum(0) / count,
-            f"{name}/gain_tail": gain.topk(max(1, len(gain) // 20), 0).values.mean(0),
-            f"{name}/flips": ((margins > 0) & foreign).sum(0) / count,
-        }
+
+def measure(bench: Bench) -> Evidence:
+    of_source = (bench.sources[:, None] == bench.fit.labels).float()
+    clean = of_source @ bench.margins(bench.fit.logits) / of_source.sum(1, keepdim=True)
+    evidence, gains = {"sources": bench.sources, "clean": clean}, []
+    for name in SHARES:
+        of_family, gain = _try_family(bench, name)
+        evidence |= of_family
+        gains.append(gain)
+    if bench.guide:
+        agreement = torch.cat([bench.leads[name].agreement for name in SHARES])
+        evidence["agreement"] = agreement.topk(5).values.mean()
+        evidence["agreeing_gain"] = emphasis(agreement) @ torch.cat(gains)
     return {key: value.cpu().numpy() for key, value in evidence.items()}
-
-
-def promise(margins: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
-    """The margin alone favours look-alike classes and the gain alone distant ones, so this lies between."""
-    return margins - 0.5 * (before + 1)
 
 
 def features(evidence: Evidence) -> Features:
@@ -65,6 +85,9 @@ def features(evidence: Evidence) -> Features:
     found.model["stimuli.clean_margin"] = clean[own].mean()
     found.classes["stimuli.clean_own"] = largest(np.where(own, clean, np.nan), 0)
     found.classes["stimuli.clean_rival"] = standing(largest(np.where(own, np.nan, clean), 0))
+    pushed = evidence.get("agreeing_gain", np.full(clean.shape[1], np.nan)).astype(float)
+    found.model["norms.stimulus_agreement+"] = float(evidence.get("agreement", np.nan))
+    found.classes |= {"norms.stimulus_gain+": pushed, "norms.stimulus_gain_standing+": standing(pushed)}
     for name in SHARES:
         best = evidence[f"{name}/best"].astype(float)
         for scope, values in (("all", best[-1]), ("pair", largest(best[:-1], 0))):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 Evidence = dict[str, np.ndarray]
+# Budgets below this many passes are a large model's. They go to fewer searches and have a calibration of their own.
+SHORT_BELOW = 6000
 
 
 @dataclass

@@ -14,11 +14,9 @@ MOST_CLASSES = 20
 THRIFT = 3
 
 
-def synthesise(
-    probe: Probe, shape: tuple[int, ...], passes: int, random: torch.Generator, order: Tensor
-) -> tuple[Tensor, Tensor, Evidence]:
+def synthesise(probe: Probe, passes: int, random: torch.Generator, order: Tensor) -> tuple[Tensor, Tensor, Evidence]:
     """Images, their labels, and the margins that they reach. `order` lists the classes, the most wanted first."""
-    gradients = int(SHARE * passes) // PASSES_OF_A_GRADIENT
+    shape, gradients = probe.shape, int(SHARE * passes) // PASSES_OF_A_GRADIENT
     steps = 12 if gradients < 600 else 30
     classes = order[: min(MOST_CLASSES, max(2, gradients // (2 * steps)))].to(probe.device)
     each = min(5, max(2, gradients // (steps * len(classes))))

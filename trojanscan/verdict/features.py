@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trojanscan.signals.summary import Evidence, Features, largest
+from trojanscan.signals.summary import SHORT_BELOW, Evidence, Features, largest
 
 # Raise EVIDENCE_VERSION when a signal measures something else, which empties caches, and FEATURE_VERSION when either
 # that or a feature changes. Refit the bundle in the same commit.
-EVIDENCE_VERSION, FEATURE_VERSION = 1, 1
+EVIDENCE_VERSION, FEATURE_VERSION = 2, 2
 
 WEIGHT_FAMILIES = ("q", "weights")
 SHORTLIST = 12
-# Budgets below the first are a large model's, and those from the second up a small model's at thorough effort.
-SHORT_BELOW, THOROUGH_FROM = 6000, 40_000
+# Budgets from this up are a small model's at thorough effort.
+THOROUGH_FROM = 40_000
 WITH_EXAMPLES = ("short", "standard", "thorough")
 # The cases that can each be fitted on the scans of which others.
 CASES = {
@@ -56,7 +56,7 @@ def family(name: str) -> str:
 def _visible_in(case: str) -> Callable[[str], bool]:
     if case == "weights":
         return lambda name: family(name) in WEIGHT_FAMILIES or name == "context.classes"
-    return lambda name: case != "forward" or family(name) != "search"
+    return lambda name: case != "forward" or family(name) not in ("scouting", "search")
 
 
 def _shortlist(classes: Columns, visible: Callable[[str], bool]) -> np.ndarray:

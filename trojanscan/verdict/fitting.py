@@ -56,6 +56,12 @@ def stratified_folds(scans: Sequence[Labelled], settings: Settings) -> dict[str,
     return folds
 
 
+def architecture_folds(scans: Sequence[Labelled], settings: Settings) -> dict[str, int]:
+    """Folds of whole architectures, so that each model is judged by a fit that never saw its kind."""
+    names = sorted({str(scan.architecture) for scan in scans})
+    return {scan.sha256: names.index(str(scan.architecture)) % settings.folds for scan in scans}
+
+
 def _stack(parts: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

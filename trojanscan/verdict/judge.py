@@ -89,6 +89,8 @@ class Judge:
         parts = (self.suspects, rows.suspects, best), (self.model, rows.model, 0)
         for weight, (scorer, columns, row) in zip(self.calibration.weights, parts, strict=True):
             for name, value in zip(scorer.names, scorer.contributions(columns)[row].tolist(), strict=True):
-                totals[family(name)] = totals.get(family(name), 0) + weight * value
+                # That something was not measured can move the score, but is not evidence from its signal.
+                signal = "context" if np.isnan(columns[name][row]) else family(name)
+                totals[signal] = totals.get(signal, 0) + weight * value
         probability = self.calibration.probability(np.array([scores[best], self.model.score(rows.model)[0]]))
         return Ruling(float(probability), int(rows.accused[best]), totals)

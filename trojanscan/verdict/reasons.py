@@ -28,6 +28,14 @@ GENERAL = {
         "the neurons' strongest links are arranged as in backdoored models",
         "the neurons' strongest links are arranged in an ordinary way",
     ),
+    "norms": (
+        "the batch norms remember training images unlike the examples, of a kind that leads to {0}",
+        "the batch norms' statistics show no trace of a trigger",
+    ),
+    "scouting": (
+        "triggers fitted to the batch norms' statistics alone lead to {0}",
+        "triggers fitted to the batch norms' statistics lead to no class",
+    ),
     "stimuli": (
         "random stickers, filters or noise push images towards {0} more than towards others",
         "random stickers, filters and noise do not single out a class",

@@ -1,0 +1,61 @@
+"""What is left of the batch norms' stored statistics once the examples, and their usual distortions, are taken off."""
+
+import torch
+from torch import Tensor
+
+MEASURES = ("agreement", "reach", "surprise")
+# Directions along which the known rows vary by less than this are not taken off.
+SLACK = 0.08
+# What full agreement is worth when triggers are ranked by their margin.
+WORTH_IN_MARGIN = 2.0
+
+
+def emphasis(agreement: Tensor) -> Tensor:
+    """Weights that sum to one and go mostly to the triggers that agree best."""
+    return (12 * agreement).softmax(0)
+
+
+class Subspace:
+    """The directions along which some rows vary by more than `slack`."""
+
+    def __init__(self, rows: Tensor, slack: float) -> None:
+        rows = rows.double()
+        gram = rows @ rows.T + slack * torch.eye(len(rows), device=rows.device)
+        self.mixing = torch.linalg.inv(torch.linalg.cholesky(gram))
+        self.basis = (self.mixing @ rows).float()
+
+    def outside(self, vectors: Tensor) -> Tensor:
+        return vectors - vectors @ self.basis.T @ self.basis
+
+
+class Residue:
+    """Built from the examples' moments, and from the changes that distortions make to them."""
+
+    def __init__(self, clean: Tensor, changes: Tensor) -> None:
+        self.centre, deviation = clean.mean(0), clean.std(0)
+        self.spread = deviation + deviation.mean() + 1e-9
+        rows = torch.cat([(clean - self.centre) / len(clean) ** 0.5, changes / len(changes) ** 0.5])
+        self.usual = Subspace(rows / self.spread, SLACK)
+        self.gap = -self.centre / self.spread
+        self.direction = self.usual.outside(self.gap)
+        self.size = (self.direction @ self.gap).clamp_min(1e-12)
+        # Chance is judged by leaving each example out in turn, which has a closed form.
+        mixing = self.usual.mixing[:, : len(clean)]
+        precision = (mixing.square().sum(0) - 1 / (len(clean) * SLACK)).clamp_min(1e-9)
+        self._left_out = (mixing / precision).float()
+        self.size_by_chance = (1 / precision - SLACK).median().clamp_min(1e-12).float()
+
+    def agreement(self, moments: Tensor) -> Tensor:
+        """The cosine between the residue and what is unusual in each row."""
+        vectors = (moments - self.centre) / self.spread
+        lengths = (self.usual.outside(vectors) * vectors).sum(1).clamp_min(1e-12)
+        return vectors @ self.direction / (lengths * self.size).sqrt()
+
+    def compare(self, moments: Tensor) -> dict[str, Tensor]:
+        """The agreement; how far each row goes along the residue; and that over what chance in the examples gives."""
+        vectors = (moments - self.centre) / self.spread
+        along = vectors @ self.direction
+        chance = (vectors @ self.usual.basis.T @ self._left_out).square().mean(1).sqrt()
+        reach = 3 * along / (self.size * len(self.gap)).sqrt()
+        measures = self.agreement(moments), reach.asinh(), (along / chance.clamp_min(1e-12)).asinh()
+        return dict(zip(MEASURES, measures, strict=True))
