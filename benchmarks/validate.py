@@ -50,8 +50,9 @@ def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False
 def compare(short: Fitted, long: Fitted) -> None:
     """What the larger budget gains on the same models, with a bootstrap over them."""
     first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
-    scans = zip(long.scans, long.probabilities, strict=True)
-    labels, *both = np.array([(scan.label, first[scan.sha256], p) for scan, p in scans if scan.sha256 in first]).T
+    # A model's scan with lossy examples comes before its usual one, which so takes its place.
+    second = {scan.sha256: (scan.label, p) for scan, p in zip(long.scans, long.probabilities, strict=True)}
+    labels, *both = np.array([(label, first[key], p) for key, (label, p) in second.items() if key in first]).T
     draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))
     for name, metric in {"ROC-AUC": roc_auc_score, "Cross-entropy": log_loss}.items():
         gains = [metric(labels[rows], both[1][rows]) - metric(labels[rows], both[0][rows]) for rows in draws]

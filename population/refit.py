@@ -1,17 +1,20 @@
 """Refits the bundled detector on the project's population. See README.md beside this file."""
 
 import argparse
+import itertools
 import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+
+from PIL import Image
 
 from trojanscan.forge.population import unpack
 from trojanscan.report.text import training_text
 from trojanscan.rounds.configuring import fit_and_write, scan_labelled, variants
 from trojanscan.rounds.evaluation import request_for
 from trojanscan.rounds.executor import Executor
-from trojanscan.rounds.layout import read_round
+from trojanscan.rounds.layout import Entry, read_round
 from trojanscan.scanning import Request, gather
 from trojanscan.settings import read_settings
 from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
@@ -27,7 +30,6 @@ PICTURES = ("rows", "images", "image")
 
 def record(root: Path, template: Request, index: dict[str, dict]) -> None:
     """Keep the recipe and evidence of a round whose models are too large to keep."""
-    template = replace(template, settings=replace(template.settings, fit_no_examples=False, fit_least_passes=False))
     entries, recipe = read_round(root), (root / "RECIPE.json").read_text()
     scan_labelled(entries, template, Executor())
     seed = json.loads(recipe)["seed"]
@@ -58,6 +60,20 @@ def recorded(index: dict[str, dict]) -> list[Labelled]:
     return table
 
 
+def with_lossy_examples(entries: list[Entry], folder: Path) -> list[Entry]:
+    """Some of the models again, with their examples as JPEG.
+
+    Users' examples are often compressed when the training images were not, and that too leaves a residue.
+    """
+    chosen = []
+    for entry, quality in zip(entries[::3], itertools.cycle((50, 70, 90)), strict=False):
+        (examples := folder / entry.model.parent.name).mkdir(parents=True, exist_ok=True)
+        for file in entry.model.parent.glob("clean-example-data/*.png"):
+            Image.open(file).save(examples / f"{file.stem}.jpg", quality=quality)
+        chosen.append(replace(entry, examples=examples))
+    return chosen
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the unpacked models and the cache")
@@ -66,15 +82,18 @@ def main() -> None:
     flags = parser.parse_args()
     settings = read_settings(HERE.parent / "metaparameters.json")
     template = Request(None, settings, cache=flags.work.resolve() / "cache")
+    once = replace(template, settings=replace(settings, fit_no_examples=False, fit_least_passes=False))
     index = json.loads(INDEX.read_text()) if INDEX.exists() else {}
     for root in flags.large:
-        record(root, template, index)
+        record(root, once, index)
     large = recorded(index)
     _, lacking, errors = unpack(HERE, flags.work / "round", flags.data, Executor())
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
-    table, skipped = scan_labelled(read_round(flags.work / "round"), template, Executor())
-    folds = architecture_folds(table := table + large, settings)
+    entries = read_round(flags.work / "round")
+    lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
+    table, skipped = scan_labelled(entries, template, Executor())
+    folds = architecture_folds(table := lossy + table + large, settings)
     training = fit_and_write(table, HERE.parent / "learned_parameters", settings, folds=folds)
     print(training_text(replace(training, skipped=skipped)))
 
