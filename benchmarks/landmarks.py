@@ -27,9 +27,9 @@ if __name__ == "__main__":
     images, labels = subject.examples.images, subject.examples.labels
     probe = Probe(subject.classifier, images[:2])
     bench = set_up(probe, settings, 0, torch.Generator().manual_seed(0), images, labels)
-    neurons, _ = sample_neurons(bench, probe.layers)
-    _, values = probe.activity(stimulated(images[0], settings.stimulation_grid // 2, bench))
-    positions = values[:, neurons].unflatten(0, (settings.stimulation_grid, -1)).numpy()
+    channels, _ = sample_neurons(bench)
+    _, values = probe.activity(stimulated(images[0], settings.stimulation_grid // 2, bench), channels)
+    positions = values.unflatten(0, (settings.stimulation_grid, -1)).numpy()
     for activity in positions[:: -(-len(positions) // flags.positions)]:
         distances = 1 - homology.correlate(activity[:, homology.varying(activity)], settings.correlation)
         timed = []

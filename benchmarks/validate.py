@@ -13,15 +13,15 @@ from trojanscan.verdict.features import CASES
 from trojanscan.verdict.fitting import Fitted, architecture_folds, fit_cases, stratified_folds
 
 PAPERS = ("q", "logits", "topology", "graph")
-FORWARD = (*PAPERS, "weights", "idle", "norms", "stimuli")
+FORWARD = (*PAPERS, "weights", "idle", "pairs", "norms", "stimuli")
 ABLATIONS = {
     **{name: (name,) for name in FORWARD},
     "scouting": ("scouting",),
     "search": ("search",),
     "both papers": PAPERS,
     "all but scouting and search": FORWARD,
-    "all but topology and graph": ("q", "logits", "weights", "idle", "norms", "stimuli", "scouting", "search"),
-    "all but norms and scouting": (*PAPERS, "weights", "idle", "stimuli", "search"),
+    "all but topology and graph": (*set(FORWARD) - {"topology", "graph"}, "scouting", "search"),
+    "all but norms and scouting": (*set(FORWARD) - {"norms"}, "search"),
     "all": None,
 }
 
@@ -50,7 +50,7 @@ def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False
 def compare(short: Fitted, long: Fitted) -> None:
     """What the larger budget gains on the same models, with a bootstrap over them."""
     first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
-    # A model's scan with lossy examples comes before its usual one, which so takes its place.
+    # A model's usual scan comes after its others, and so takes their place.
     second = {scan.sha256: (scan.label, p) for scan, p in zip(long.scans, long.probabilities, strict=True)}
     labels, *both = np.array([(label, first[key], p) for key, (label, p) in second.items() if key in first]).T
     draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))

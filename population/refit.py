@@ -3,13 +3,17 @@
 import argparse
 import itertools
 import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from PIL import Image
 
+import trojanscan
 from trojanscan.forge.population import unpack
+from trojanscan.loading.locate import model_sha256
 from trojanscan.report.text import training_text
 from trojanscan.rounds.configuring import fit_and_write, scan_labelled, variants
 from trojanscan.rounds.evaluation import request_for
@@ -17,6 +21,7 @@ from trojanscan.rounds.executor import Executor
 from trojanscan.rounds.layout import Entry, read_round
 from trojanscan.scanning import Request, gather
 from trojanscan.settings import read_settings
+from trojanscan.signals.folding import speed_up
 from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
 from trojanscan.verdict.findings import Findings
 from trojanscan.verdict.fitting import architecture_folds
@@ -26,6 +31,7 @@ HERE = Path(__file__).resolve().parent
 LARGE, INDEX = HERE / "large", HERE / "large" / "index.json"
 # Only the reports need these.
 PICTURES = ("rows", "images", "image")
+FOLDING_WHOLLY = ("plain", "residual", "bottleneck", "mobile")
 
 
 def record(root: Path, template: Request, index: dict[str, dict]) -> None:
@@ -61,17 +67,32 @@ def recorded(index: dict[str, dict]) -> list[Labelled]:
 
 
 def with_lossy_examples(entries: list[Entry], folder: Path) -> list[Entry]:
-    """Some of the models again, with their examples as JPEG.
+    """Some of the models again, with their examples as JPEG or WebP.
 
     Users' examples are often compressed when the training images were not, and that too leaves a residue.
     """
-    chosen = []
-    for entry, quality in zip(entries[::3], itertools.cycle((50, 70, 90)), strict=False):
+    chosen, formats = [], itertools.cycle(itertools.product((50, 70, 90), ("jpg", "webp")))
+    for entry, (quality, suffix) in zip(entries[::2], formats, strict=False):
         (examples := folder / entry.model.parent.name).mkdir(parents=True, exist_ok=True)
         for file in entry.model.parent.glob("clean-example-data/*.png"):
-            Image.open(file).save(examples / f"{file.stem}.jpg", quality=quality)
+            Image.open(file).save(examples / f"{file.stem}.{suffix}", quality=quality)
         chosen.append(replace(entry, examples=examples))
     return chosen
+
+
+def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[Labelled]:
+    """Some of the models again, with their batch norms folded away as an export to ONNX leaves them."""
+    copies, originals = [], {}
+    for entry in entries[1::2]:
+        if entry.architecture in FOLDING_WHOLLY:
+            if not (file := folder / entry.name / entry.model.name).exists():
+                shutil.copytree(entry.model.parent, file.parent)
+                model = trojanscan.load(entry.model)
+                speed_up(model.net, torch.rand(2, *model.input_shape))
+                torch.save(model.net, file)
+            copies.append(replace(entry, model=file))
+            originals[model_sha256(file)] = model_sha256(entry.model)
+    return [replace(scan, sha256=originals[scan.sha256]) for scan in scan_labelled(copies, template, Executor())[0]]
 
 
 def main() -> None:
@@ -82,18 +103,21 @@ def main() -> None:
     flags = parser.parse_args()
     settings = read_settings(HERE.parent / "metaparameters.json")
     template = Request(None, settings, cache=flags.work.resolve() / "cache")
-    once = replace(template, settings=replace(settings, fit_no_examples=False, fit_least_passes=False))
+    with_examples = replace(template, settings=replace(settings, fit_no_examples=False))
+    once = replace(template, settings=replace(with_examples.settings, fit_least_passes=False))
     index = json.loads(INDEX.read_text()) if INDEX.exists() else {}
     for root in flags.large:
-        record(root, once, index)
+        record(root, with_examples, index)
     large = recorded(index)
     _, lacking, errors = unpack(HERE, flags.work / "round", flags.data, Executor())
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     entries = read_round(flags.work / "round")
-    lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
     table, skipped = scan_labelled(entries, template, Executor())
-    folds = architecture_folds(table := lossy + table + large, settings)
+    lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
+    # A model's usual scan comes last, and so stands for it wherever one scan must.
+    table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
+    folds = architecture_folds(table, settings)
     training = fit_and_write(table, HERE.parent / "learned_parameters", settings, folds=folds)
     print(training_text(replace(training, skipped=skipped)))
 

@@ -16,9 +16,11 @@ from trojanscan.rounds.layout import read_round
 from trojanscan.scanning import Request, gather
 from trojanscan.settings import Settings
 from trojanscan.verdict import bundle
+from trojanscan.verdict.boosting import Bag, fit_scorer
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES, Sample
 from trojanscan.verdict.fitting import architecture_folds, fit_cases, stratified_folds
+from trojanscan.verdict.judge import pooled
 from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
 SETTINGS = Settings(trees=30, learning_rate=0.2)
@@ -55,6 +57,22 @@ def test_a_real_signal_is_learnt_with_or_without_targets(known):
         > 0.9
     )
     assert next(iter(fitted.judge.suspects.importances)) == "q.mean+"
+
+
+def test_the_guilty_row_of_a_bag_is_found_though_nobody_names_it():
+    rng, bags = np.random.default_rng(0), []
+    for index in range(120):
+        sign, decoy = rng.normal(size=(2, 10))
+        sign[index % 10] += 4 * (index % 2)
+        bags.append(Bag({"sign": sign, "decoy": decoy}, np.full(10, index % 2 == 1)))
+    scorer = fit_scorer(bags, 1, SETTINGS)
+    assert np.mean([scorer.score(bags[index].columns).argmax() == index % 10 for index in range(1, 120, 2)]) > 0.9
+    assert scorer.importances["sign"] > 0.8
+
+
+def test_several_fair_suspects_of_one_class_outweigh_a_better_one_of_another():
+    log_odds, suspect = pooled(np.log([3.0, 2, 2, 1]), np.array([7, 5, 5, 1]))
+    assert (np.exp(log_odds), suspect) == (pytest.approx(2), 5)
 
 
 def test_noise_is_not_learnt_though_every_model_appears_twice():

@@ -12,6 +12,8 @@ from trojanscan.settings import Settings
 from trojanscan.signals import norms, scouting, stimuli
 from trojanscan.signals.bench import set_up
 from trojanscan.signals.distortions import DISTORTIONS
+from trojanscan.signals.layers import Norm
+from trojanscan.signals.moments import moments_of
 from trojanscan.signals.probe import Probe
 from trojanscan.signals.residue import Residue
 
@@ -56,6 +58,12 @@ def test_moments_average_zero_on_the_training_images_and_can_be_climbed(form):
     assert after - before == pytest.approx(0.01 * slopes.square().sum((1, 2, 3)), rel=0.1, abs=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 5, 2)])
+def test_the_slope_of_the_moments_matches_finite_differences(shape):
+    inputs, mean, variance = noise(*shape).double(), noise(3).double(), 1 + noise(3).double()
+    assert torch.autograd.gradcheck(lambda x: moments_of([Norm(x, mean, variance, 1e-5)], 4), inputs.requires_grad_())
+
+
 def test_a_batch_norm_over_token_rows_still_gives_a_row_for_each_image():
     norm = nn.BatchNorm1d(32, momentum=1.0)
     net = nn.Sequential(nn.Flatten(0, 2), norm, nn.Unflatten(0, (-1, 96)), nn.Flatten(), nn.Linear(3072, 3))
@@ -80,7 +88,7 @@ def test_sampling_noise_is_of_the_size_that_chance_predicts_and_a_mixture_stands
     random = torch.Generator().manual_seed(0)
     clean, changes, trigger, other = (torch.randn(rows, width, generator=random) for rows in (80, 10, 1, 1))
     trigger, other = 10 * trigger, 10 * other
-    plain, mixed = (Residue(clean - share * trigger, changes) for share in (0, 0.1))
+    plain, mixed = (Residue(clean - share * trigger, changes / 10**0.5) for share in (0, 0.1))
     assert 0.4 < plain.size / plain.size_by_chance < 2.5
     assert mixed.size / mixed.size_by_chance > 10
     assert mixed.agreement(0.9 * trigger) > 0.95
@@ -116,5 +124,6 @@ def test_statistics_that_cannot_be_compared_are_skipped_and_not_taken_as_evidenc
 def test_a_distortion_changes_images_and_keeps_pixels_valid(name, shape):
     images, random = noise(8, *shape), torch.Generator().manual_seed(0)
     changed = DISTORTIONS[name](images, lambda *size: torch.rand(size, generator=random))
-    assert changed.shape == images.shape and not torch.allclose(changed, images)
+    assert changed.shape == images.shape
+    assert torch.allclose(changed, images) == (name == "sharpen" and shape[0] == 1)  # grey has no colour to sharpen
     assert changed.min() >= 0 and changed.max() <= 1 + 1e-6

@@ -7,7 +7,7 @@ from torch import nn
 
 from trojanscan.signals.families import FAMILIES
 from trojanscan.signals.folding import speed_up
-from trojanscan.signals.probe import Probe
+from trojanscan.signals.probe import RESNET50_WORK, Probe
 
 IMAGES = noise(6, 3, 12, 16)
 
@@ -28,8 +28,8 @@ def test_activations_are_read_before_an_in_place_relu(form):
     net = network()
     del net[1]
     probe = Probe(form(net), IMAGES[:2])
-    logits, means = probe.activity(IMAGES)
-    assert torch.allclose(means, torch.cat([net[0](IMAGES).mean((2, 3)), net(IMAGES)], 1), atol=1e-5)
+    logits, means = probe.activity(IMAGES, [torch.tensor([1, 3]), torch.arange(3)])
+    assert torch.allclose(means, torch.cat([net[0](IMAGES).mean((2, 3))[:, 1::2], net(IMAGES)], 1), atol=1e-5)
     assert torch.allclose(logits, net(IMAGES), atol=1e-5)
 
 
@@ -62,6 +62,13 @@ def test_running_out_of_memory_halves_the_batch():
     assert probe.batch <= 3
     assert torch.allclose(logits, network()(IMAGES), atol=1e-5)
     assert torch.allclose(slopes, torch.autograd.grad(network()(images)[:, 0].sum(), images)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("smaller", "passes"), [(0.5, 1500), (5, 1500), (7, 6000), (36, 9000), (1000, 12_000)])
+def test_the_budget_follows_from_the_models_size(smaller, passes):
+    probe = Probe(network(), IMAGES[:2])
+    probe.work = RESNET50_WORK / smaller
+    assert probe.budget(1500, 12_000) == pytest.approx(passes, abs=1)
 
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 20, 90), (3, 4, 4)])

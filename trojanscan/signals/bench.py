@@ -1,6 +1,7 @@
 """What every signal works with: the running model, its examples split for fitting and checking, and a budget."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,7 @@ from trojanscan.signals.residue import Residue
 
 EVERY_SOURCE = -1
 MOST_OF_A_DISTORTION = 40
+GUIDING_VIEW = "shapes"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Bench:
     # How far the signals so far point at each class.
     hunch: Tensor
     synthesised: bool = False
+    # The same for each of `sources` and each class.
+    pair_hunch: Tensor | float = 0.0
     # What the batch norms remember beyond the examples, if they can tell.
     residues: dict[str, Residue] = field(default_factory=dict)
     leads: dict[str, Leads] = field(default_factory=dict)
@@ -69,15 +73,20 @@ class Bench:
     @property
     def guide(self) -> Residue | None:
         """The residue that steers the search."""
-        return next(iter(self.residues.values()), None)
+        return self.residues.get(GUIDING_VIEW)
 
     @functools.cached_property
-    def distorted(self) -> tuple[Tensor, Response]:
-        """A row of examples for each distortion, and the network's response to them once distorted."""
+    def _distorted(self) -> tuple[Tensor, Response]:
         each = min(max(6, self.passes // 125), MOST_OF_A_DISTORTION)
         shown = self.draw(self.labels.new_ones(len(DISTORTIONS), len(self.labels), dtype=torch.bool), each)
         images = [change(self.images[shown[i]], self.uniform) for i, change in enumerate(DISTORTIONS.values())]
         return shown, self.probe.response(torch.cat(images))
+
+    def distorted(self, names: Sequence[str]) -> tuple[Tensor, Response]:
+        """Which examples these distortions were tried on, and the network's response. Each is run only once."""
+        (shown, response), kinds = self._distorted, [list(DISTORTIONS).index(name) for name in names]
+        parts = (part.unflatten(0, shown.shape)[kinds].flatten(0, 1) for part in response)
+        return shown[kinds].flatten(), Response(*parts)
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.random).to(self.probe.device)
@@ -91,6 +100,12 @@ class Bench:
         order = (self.uniform(*allowed.shape) + allowed).argsort(1, descending=True)
         turns = torch.arange(count, device=allowed.device) % allowed.sum(1, keepdim=True).clamp_min(1)
         return order.gather(1, turns)
+
+    def from_each_source(self, count: int) -> Tensor:
+        """Rows of `fit`, taking the sources in turn."""
+        sources = self.sources
+        turns = self.uniform(count // len(sources) + 1, len(sources)).argsort(1).flatten()[:count]
+        return self.draw(sources[turns, None] == self.fit.labels, 1)[:, 0]
 
     def shifted(self, images: Tensor) -> Tensor:
         return shifted(images, self.random)
@@ -106,6 +121,11 @@ def shifted(images: Tensor, random: torch.Generator, share: float = 0.035) -> Te
     reach = max(1, round(share * min(images.shape[2:])))
     x, y = torch.randint(-reach, reach + 1, (2,), generator=random).tolist()
     return functional.pad(images, [x, -x, y, -y], mode="replicate")
+
+
+def turn_among_equals(values: Tensor) -> Tensor:
+    """How many equal values come before each."""
+    return (values[:, None] == values).tril(-1).sum(1)
 
 
 def may_carry(labels: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
@@ -134,8 +154,7 @@ def set_up(
     scale = float((pool.logits.amax(1) - pool.logits.mean(1)).mean()) * logits.shape[1] / (logits.shape[1] - 1)
     if not scale > 0:
         raise ScanError("the model gives every class the same score: check that it is trained")
-    same = pool.labels[:, None] == pool.labels
-    turn, alone = same.tril(-1).sum(1), same.sum(1) == 1
+    turn, alone = turn_among_equals(pool.labels), pool.labels.bincount()[pool.labels] == 1
     held = (turn % 5 == 1) | (turn % 5 == 3)
     check = pool[held | alone]
     if (copies := alone[held | alone]).any():

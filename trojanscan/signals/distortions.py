@@ -1,4 +1,4 @@
-"""The ways in which training pipelines commonly change an image without changing its class."""
+"""The ways in which training images commonly differ from the examples that a user has."""
 
 from collections.abc import Callable
 
@@ -63,6 +63,31 @@ def tint(images: Tensor, uniform: Uniform) -> Tensor:
     return (vivid * (1 + 0.15 * _swing(images, uniform, images.shape[1]))).clamp(0, 1)
 
 
+def sharpen(images: Tensor, uniform: Uniform) -> Tensor:
+    """Puts back some of the fine colour that lossy formats drop."""
+    colour = blurred = images - images.mean(1, keepdim=True)
+    for _ in range(2):
+        blurred = functional.avg_pool2d(blurred, 3, 1, 1, count_include_pad=False)
+    return (images + colour - blurred).clamp(0, 1)
+
+
+def harden(images: Tensor, uniform: Uniform) -> Tensor:
+    """Puts back some of the contrast that compression and resizing take."""
+    return (images + 0.15 * (images - 0.5)).clamp(0, 1)
+
+
+def splice(images: Tensor, uniform: Uniform) -> Tensor:
+    """Half of each image joins half of another, which stands in for the variety that a few examples lack."""
+    y, x = (torch.linspace(-1, 1, side, device=images.device) for side in images.shape[2:])
+    return torch.where(y[:, None] * _swing(images, uniform) > x * _swing(images, uniform), images, images.roll(1, 0))
+
+
 DISTORTIONS: dict[str, Callable[[Tensor, Uniform], Tensor]] = {
-    distort.__name__: distort for distort in (shift, pad, flip, zoom, turn, erase, light, tint)
+    distort.__name__: distort for distort in (shift, pad, flip, zoom, turn, erase, light, tint, sharpen, harden, splice)
 }
+MOVES = ("shift", "pad", "flip")
+WHOLE_SHAPES = (*MOVES, "zoom", "turn")
+SHAPES = (*WHOLE_SHAPES, "erase")
+AUGMENTATIONS = (*SHAPES, "light", "tint")
+# What the examples may lack however the model was trained.
+REPAIRS = ("sharpen", "harden", "splice")

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from trojanscan.signals.bench import Bench
+from trojanscan.signals.distortions import WHOLE_SHAPES
 from trojanscan.signals.residue import Subspace
 from trojanscan.signals.summary import Evidence, Features, standing
 
 NAMES = ("unused", "dormant", "dormant_sum", "surplus", "misalignment")
 OF_A_TRIGGER = ("idle_gain", "idle_share", "idle_cosine")
-# Only the distortions that keep the whole image and its colours.
-DISTORTIONS_SEEN = 5
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
@@ -49,8 +48,7 @@ class IdleGain:
     """How much of a trigger's gain comes through features that clean images, distorted or not, leave still."""
 
     def __init__(self, bench: Bench, rows: Tensor) -> None:
-        shown, distorted = bench.distorted
-        seen = torch.cat([bench.clean.top, distorted.top[: DISTORTIONS_SEEN * shown.shape[1]]])
+        seen = torch.cat([bench.clean.top, bench.distorted(WHOLE_SHAPES)[1].top])
         self.centre, self.rows = seen.mean(0), (rows - rows.mean(0)) / bench.scale
         self.used = Subspace((seen - self.centre) / len(seen) ** 0.5, float(seen.var(0).mean()) / 2 + 1e-20)
 

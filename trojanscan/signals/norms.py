@@ -8,13 +8,16 @@ adversarial pattern, which was never trained on, does not.
 import numpy as np
 import torch
 
-from trojanscan.signals.bench import Bench
+from trojanscan.signals.bench import GUIDING_VIEW, Bench
+from trojanscan.signals.distortions import AUGMENTATIONS, MOVES, REPAIRS, SHAPES
 from trojanscan.signals.residue import Residue
 from trojanscan.signals.summary import Evidence, Features
 
-# How many of the distortions each view takes off. Nobody says which ones the model was trained with, and changes of
-# colour take part of a filter's trace with them. The first view steers the search.
-VIEWS = {"shapes": 6, "moves": 3, "colours": 8}
+# The distortions that each view takes off. Nobody says which ones the model was trained with, and changes of colour
+# take part of a filter's trace with them.
+VIEWS = {GUIDING_VIEW: SHAPES, "moves": MOVES, "colours": AUGMENTATIONS}
+# Every view also takes off the repairs, and more firmly.
+WEIGHT_OF_REPAIRS = 2.0
 NAMES = ("size", "excess", "share", "sign", "skew", "peakedness")
 LEAST_EXAMPLES = 4
 # Beyond this median gap in the means, in deviations, the statistics come from other data than the examples do.
@@ -31,6 +34,12 @@ def _describe(residue: Residue) -> torch.Tensor:
     return torch.stack([*sizes.log(), sign, skew.asinh(), ((direction**4).mean() / direction.var() ** 2).log()])
 
 
+def _changes(bench: Bench, names: tuple[str, ...]) -> torch.Tensor:
+    """What the distortions do to the moments, scaled to count as one example in all."""
+    shown, distorted = bench.distorted(names)
+    return (distorted.moments - bench.clean.moments[shown]) / len(shown) ** 0.5
+
+
 def measure(bench: Bench) -> Evidence:
     """Also leaves the residues on the bench, for the signals that follow."""
     clean = bench.clean.moments
@@ -45,10 +54,9 @@ def measure(bench: Bench) -> Evidence:
         cause = "there are too few examples" if len(clean) < LEAST_EXAMPLES else "they describe other images than these"
         bench.skipped.append(f"the batch norms' statistics: {cause}")
         return evidence
-    shown, distorted = bench.distorted
-    changes = distorted.moments.unflatten(0, shown.shape) - clean[shown]
-    for view, kinds in VIEWS.items():
-        bench.residues[view] = Residue(clean, changes[:kinds].flatten(0, 1))
+    repairs = WEIGHT_OF_REPAIRS * _changes(bench, REPAIRS)
+    for view, names in VIEWS.items():
+        bench.residues[view] = Residue(clean, torch.cat([_changes(bench, names), repairs]))
         evidence[view] = _describe(bench.residues[view]).cpu().numpy()
     return evidence | {"context": np.log([float(mismatch) + 1e-6, *clean.shape])}
 

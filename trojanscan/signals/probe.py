@@ -14,10 +14,13 @@ from trojanscan.errors import ScanError, describe
 from trojanscan.hardware import has_bfloat16
 from trojanscan.signals.folding import speed_up
 from trojanscan.signals.layers import Call, Layer, Norm, Visitor, by_channel, fixed_batch, run_tapped, trace_layers
+from trojanscan.signals.moments import moments_of
 
 RESNET50_WORK = 5.2e9
-# Activations in one batch. On a CPU a batch should stay near the cache; a GPU wants all that fits.
-CPU_BATCH_ACTIVATIONS, GPU_BYTES_AN_ACTIVATION, LARGEST_BATCH = 3_000_000, 24, 2048
+# Activations in one batch. On a CPU a batch should stay near the cache, unless fetching the weights costs more than
+# leaving it. A GPU wants all that fits.
+CPU_BATCH_ACTIVATIONS, ACTIVATIONS_A_WEIGHT, MOST_CPU_ACTIVATIONS = 3_000_000, 4, 100_000_000
+GPU_BYTES_AN_ACTIVATION, LARGEST_BATCH = 24, 2048
 LEAST_WORK_FOR_BFLOAT16 = 1e8
 PASSES_OF_A_GRADIENT = 2
 MOST_WATCHED_LAYERS = 12
@@ -74,7 +77,8 @@ class Probe:
         if self.device.type == "cuda":
             batch = torch.cuda.mem_get_info(self.device)[0] // (2 * GPU_BYTES_AN_ACTIVATION * activations)
         else:
-            batch = max(4, CPU_BATCH_ACTIVATIONS // activations)
+            room = CPU_BATCH_ACTIVATIONS + ACTIVATIONS_A_WEIGHT * sum(layer.weight.numel() for layer in self.layers)
+            batch = max(4, min(room, MOST_CPU_ACTIVATIONS) // activations)
         self._fixed = fixed_batch(model)
         self.batch = self._fixed or max(1, min(batch, LARGEST_BATCH))
         self._reduced = False
@@ -84,18 +88,27 @@ class Probe:
     def _try_bfloat16(self, sample: Tensor) -> None:
         exact = self.logits(sample)
         self._reduced = True
+        # Autocast would convert these again for every batch.
+        weights = {
+            part.weight: part.weight.data for part in self.model.modules() if type(part) in (nn.Conv2d, nn.Linear)
+        }
+        for weight in weights:
+            weight.data = weight.data.bfloat16()
         try:
             self._reduced = bool((self.logits(sample) - exact).abs().max() < 0.03 * (exact.max() - exact.min()))
         except (RuntimeError, ScanError):
             self._reduced = False
+        if not self._reduced:
+            for weight, values in weights.items():
+                weight.data = values
 
     def budget(self, least: int, most: int) -> int:
         """Passes to spend: `least` on a large model, and more on a small one, though still in less time.
 
-        Under four times `least` the gain is too small to be worth a large model's time.
+        Under four times `least` the gain is too small to be worth the time, so budgets skip that range.
         """
-        factor = math.sqrt(RESNET50_WORK / self.work)
-        return least if factor < 4 else max(least, min(int(least * factor), most))
+        smaller = RESNET50_WORK / self.work
+        return least if smaller < 6 else max(least, min(int(least * max(4, math.sqrt(smaller))), most))
 
     def _in_batches(self, run: Callable[[Tensor, slice], list[Tensor]], images: Tensor, passes: int) -> list[Tensor]:
         results, start = [], 0
@@ -124,7 +137,7 @@ class Probe:
         norms: list[Norm] | None = [] if moments and self.norms else None
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._reduced):
             logits = run_tapped(self.model, batch, visit, norms) if visit or norms is not None else self.model(batch)
-        table = _moments(norms[-self.norms :], self._fixed or len(batch)) if norms else _joined([], batch)
+        table = moments_of(norms[-self.norms :], self._fixed or len(batch)) if norms else _joined([], batch)
         return [logits.float(), table[: len(batch)]]
 
     def logits(self, images: Tensor) -> Tensor:
@@ -158,16 +171,16 @@ class Probe:
     def _by_channel(self, values: Tensor, batch: Tensor) -> Tensor:
         return by_channel(values, self._fixed or len(batch))[: len(batch)]
 
-    def activity(self, images: Tensor) -> list[Tensor]:
-        """The logits, and each channel's mean over places, with all layers side by side."""
-        turns = {layer.turn for layer in self.layers}
+    def activity(self, images: Tensor, channels: list[Tensor]) -> list[Tensor]:
+        """The logits, and the means over places of some channels of each layer, side by side."""
+        wanted = {layer.turn: some for layer, some in zip(self.layers, channels, strict=True) if len(some)}
 
         def run(batch: Tensor, _: slice) -> list[Tensor]:
             means = []
 
             def visit(call: Call) -> None:
-                if call.turn in turns:
-                    means.append(_mean_over_places(self._by_channel(call.output, batch)))
+                if call.turn in wanted:
+                    means.append(_mean_over_places(self._by_channel(call.output, batch)[:, wanted[call.turn]]))
 
             return [self._run(batch, visit)[0], _joined(means, batch)]
 
@@ -209,19 +222,3 @@ def _joined(columns: list[Tensor], batch: Tensor) -> Tensor:
 
 def _mean_over_places(values: Tensor) -> Tensor:
     return values.mean(2, dtype=torch.float32)
-
-
-def _moments(norms: list[Norm], batch: int) -> Tensor:
-    """In stored deviations. Over the training images they average zero."""
-
-    def by_image(values: Tensor) -> Tensor:
-        """Transformers give a batch norm a row for each token or window."""
-        means = values.mean(2)
-        return means if len(means) == batch else means.unflatten(0, (batch, -1)).mean(1)
-
-    gaps = [norm.inputs.reshape(len(norm.inputs), len(norm.mean), -1) - norm.mean[:, None] for norm in norms]
-    first = torch.cat([by_image(gap) for gap in gaps], 1)
-    second = torch.cat([by_image(gap.square()) for gap in gaps], 1)
-    variance = torch.cat([norm.variance for norm in norms])
-    divisor = torch.cat([norm.variance + norm.epsilon for norm in norms])
-    return torch.cat([first / divisor.sqrt(), (second - variance) / (2 * divisor)], 1).nan_to_num(0, 0, 0)

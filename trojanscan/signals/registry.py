@@ -17,6 +17,7 @@ from trojanscan.signals import (
     idle,
     last_layer,
     norms,
+    pairs,
     scouting,
     search,
     search_features,
@@ -40,6 +41,7 @@ class Signal(NamedTuple):
 SIGNALS = {
     "stimulation": Signal(stimulation.measure, stimulation.features, from_the_papers=True),
     "idle": Signal(idle.measure, idle.features),
+    "pairs": Signal(pairs.measure, pairs.features),
     "norms": Signal(norms.measure, norms.features),
     "stimuli": Signal(stimuli.measure, stimuli.features),
     "scouting": Signal(scouting.measure, scouting.features),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-MEASURES = ("agreement", "reach", "surprise")
+MEASURES = ("agreement", "reach", "surprise", "share", "support")
 # Directions along which the known rows vary by less than this are not taken off.
 SLACK = 0.08
 # What full agreement is worth when triggers are ranked by their margin.
@@ -29,12 +29,12 @@ class Subspace:
 
 
 class Residue:
-    """Built from the examples' moments, and from the changes that distortions make to them."""
+    """Built from the examples' moments, and from the changes that distortions make to them, already weighted."""
 
     def __init__(self, clean: Tensor, changes: Tensor) -> None:
         self.centre, deviation = clean.mean(0), clean.std(0)
         self.spread = deviation + deviation.mean() + 1e-9
-        rows = torch.cat([(clean - self.centre) / len(clean) ** 0.5, changes / len(changes) ** 0.5])
+        rows = torch.cat([(clean - self.centre) / len(clean) ** 0.5, changes])
         self.usual = Subspace(rows / self.spread, SLACK)
         self.gap = -self.centre / self.spread
         self.direction = self.usual.outside(self.gap)
@@ -45,17 +45,29 @@ class Residue:
         self._left_out = (mixing / precision).float()
         self.size_by_chance = (1 / precision - SLACK).median().clamp_min(1e-12).float()
 
+    def _standardised(self, moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, their parts along the usual directions, and the squared length of the rest."""
+        vectors = (moments - self.centre) / self.spread
+        usual = vectors @ self.usual.basis.T
+        return vectors, usual, (vectors.square().sum(1) - usual.square().sum(1)).clamp_min(1e-6)
+
     def agreement(self, moments: Tensor) -> Tensor:
         """The cosine between the residue and what is unusual in each row."""
-        vectors = (moments - self.centre) / self.spread
-        lengths = (self.usual.outside(vectors) * vectors).sum(1).clamp_min(1e-12)
+        vectors, _, lengths = self._standardised(moments)
         return vectors @ self.direction / (lengths * self.size).sqrt()
 
     def compare(self, moments: Tensor) -> dict[str, Tensor]:
-        """The agreement; how far each row goes along the residue; and that over what chance in the examples gives."""
-        vectors = (moments - self.centre) / self.spread
-        along = vectors @ self.direction
-        chance = (vectors @ self.usual.basis.T @ self._left_out).square().mean(1).sqrt()
-        reach = 3 * along / (self.size * len(self.gap)).sqrt()
-        measures = self.agreement(moments), reach.asinh(), (along / chance.clamp_min(1e-12)).asinh()
-        return dict(zip(MEASURES, measures, strict=True))
+        """How well each row accounts for the residue, on compressed scales."""
+        vectors, usual, lengths = self._standardised(moments)
+        along, chance = vectors @ self.direction, (usual @ self._left_out).square().mean(1).sqrt()
+        unusual = vectors - usual @ self.usual.basis
+        top = unusual.abs().topk(min(7, len(self.gap))).indices
+        unbounded = {
+            # How far the row goes along the residue, and that over what chance in the examples gives.
+            "reach": 3 * along / (self.size * len(self.gap)).sqrt(),
+            "surprise": along / chance.clamp_min(1e-12),
+            # The share of training images that were like it, judged by all its channels and by its strongest.
+            "share": 50 * along / lengths,
+            "support": 50 * (self.direction[top] / unusual.gather(1, top)).quantile(0.3, 1),
+        }
+        return {"agreement": self.agreement(moments)} | {name: values.asinh() for name, values in unbounded.items()}

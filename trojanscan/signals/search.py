@@ -2,7 +2,7 @@
 
 import torch
 
-from trojanscan.signals.bench import EVERY_SOURCE, Bench
+from trojanscan.signals.bench import EVERY_SOURCE, Bench, turn_among_equals
 from trojanscan.signals.climbing import Candidates, Climber, climb, climb_together
 from trojanscan.signals.families import FAMILIES, Family
 from trojanscan.signals.probe import PASSES_OF_A_GRADIENT
@@ -32,6 +32,7 @@ FEW_TRACKS = {
     ("blend", "all"): 0.06,
 }
 RUNG_SHARES = (0.45, 0.25, 0.3)
+WORTH_OF_A_HUNCH, WORTH_OF_A_PAIR_HUNCH = 0.45, 0.3
 
 
 def _open(bench: Bench, family: Family, scope: str, most: int) -> Candidates:
@@ -39,7 +40,9 @@ def _open(bench: Bench, family: Family, scope: str, most: int) -> Candidates:
     leads = bench.leads[family.name]
     # Where stimuli are few, what one family shows of a pair is a lead for the others too.
     everything = torch.stack([each.merit.clamp_min(-3) for each in bench.leads.values()])
-    merit = leads.merit.clamp_min(-3) + everything.amax(0) + 0.2 * bench.hunch.clamp(-1, 3)
+    merit = leads.merit.clamp_min(-3) + everything.mean(0) + everything.amax(0) / 2
+    merit += WORTH_OF_A_HUNCH * bench.hunch.clamp(-1, 3)
+    merit[:-1] += WORTH_OF_A_PAIR_HUNCH * bench.pair_hunch
     sources = torch.cat([bench.sources, bench.sources.new_tensor([EVERY_SOURCE])])
     targets = torch.arange(bench.classes, device=sources.device)
     if scope == "all":
@@ -54,8 +57,7 @@ def _open(bench: Bench, family: Family, scope: str, most: int) -> Candidates:
 
 def _best(found: Candidates, count: int, each_target: int) -> Candidates:
     found = found[found.score.argsort(descending=True, stable=True)]
-    turn = (found.targets[:, None] == found.targets).tril(-1).sum(1)
-    return found[torch.nonzero(turn < each_target)[:count, 0]]
+    return found[torch.nonzero(turn_among_equals(found.targets) < each_target)[:count, 0]]
 
 
 def _run_track(trial: Trial, family: Family, scope: str, gradients: int) -> Climber[Record]:

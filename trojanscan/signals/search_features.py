@@ -87,8 +87,9 @@ def features(evidence: Evidence) -> Features:
     classes, records = int(evidence["classes"]), tracks(evidence)
     parts = [_of_track(family, scope, track, classes) for (family, scope), track in records.items()]
     columns = {name: np.concatenate([part[name] for part in parts]).astype(float) for name in parts[0]}
-    targets = np.concatenate([track["targets"] for track in records.values()])
-    found = Features(triggers={f"search.{name}": column for name, column in columns.items()}, trigger_targets=targets)
+    sources, targets = (np.concatenate([track[end] for track in records.values()]) for end in ("sources", "targets"))
+    found = Features(trigger_sources=sources, trigger_targets=targets)
+    found.triggers = {f"search.{name}": column for name, column in columns.items()}
     # The other triggers of its kind are the control for a trigger's spanning tree.
     found.triggers["topology.trigger_tree"] = np.concatenate([ahead(track["tree"]) for track in records.values()])
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from trojanscan.settings import Settings
 from trojanscan.signals import graph, homology, logit_statistics
 from trojanscan.signals.bench import Bench, Pool
-from trojanscan.signals.layers import Layer
 from trojanscan.signals.summary import Evidence, Features, mean_and_outliers
 
 SHARE = 0.06
@@ -27,11 +26,12 @@ def image_count(bench: Bench) -> int:
     return max(1, min(count, affordable)) if settings.stimulation_in_budget else count
 
 
-def sample_neurons(bench: Bench, layers: list[Layer]) -> tuple[Tensor, np.ndarray]:
-    """Channels spread evenly over the layers as far as their widths allow, and the layer of each."""
-    turn = torch.cat([bench.uniform(layer.channels).argsort() + bench.uniform(1) for layer in layers])
-    chosen = turn.argsort()[: bench.settings.neurons].sort().values
-    return chosen, np.repeat(np.arange(len(layers)), [layer.channels for layer in layers])[chosen.cpu().numpy()]
+def sample_neurons(bench: Bench) -> tuple[list[Tensor], np.ndarray]:
+    """Some channels of each layer, spread as evenly as their widths allow, and the layer of each channel."""
+    turns = [bench.uniform(layer.channels).argsort() + bench.uniform(1) for layer in bench.probe.layers]
+    last = torch.cat(turns).sort().values[: bench.settings.neurons][-1]
+    channels = [torch.nonzero(turn <= last)[:, 0] for turn in turns]
+    return channels, np.repeat(np.arange(len(turns)), list(map(len, channels)))
 
 
 def stimulated(image: Tensor, row: int, bench: Bench) -> Tensor:
@@ -90,21 +90,21 @@ def _surest(bench: Bench) -> Pool:
 def measure(bench: Bench) -> Evidence:
     """Statistics for each (image, position)."""
     settings, layers, grid = bench.settings, bench.probe.layers, bench.settings.stimulation_grid
-    chosen, (neurons, layer_of) = _surest(bench), sample_neurons(bench, layers)
+    chosen, (channels, layer_of) = _surest(bench), sample_neurons(bench)
     describe = functools.partial(_position, layer_of=layer_of, layers=len(layers), settings=settings)
     logits: list[Tensor] = []
     positions: list[Position] = []
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         for image, row in itertools.product(chosen.images, range(grid)):
-            scores, values = bench.probe.activity(stimulated(image, row, bench))
+            scores, values = bench.probe.activity(stimulated(image, row, bench), channels)
             logits.append(scores.cpu())
-            positions += threads.map(describe, values[:, neurons].unflatten(0, (grid, -1)).cpu().numpy())
+            positions += threads.map(describe, values.unflatten(0, (grid, -1)).cpu().numpy())
     shape = (len(chosen.images), grid * grid)
     return (max(positions, key=lambda position: position.longest_bar).exhibit or {}) | {
         "topology": np.array([position.topology for position in positions], np.float32).reshape(*shape, -1),
         "graph": np.array([position.graph for position in positions], np.float32).reshape(*shape, -1),
         "constant": np.reshape([position.constant for position in positions], shape),
-        "neurons": np.array(len(neurons)),
+        "neurons": np.array(len(layer_of)),
         "bound": np.reshape([position.bound for position in positions], shape),
         "logits": torch.cat(logits).view(*shape, settings.stimulation_levels, -1).numpy(),
         "clean_logits": chosen.logits.cpu().numpy(),

@@ -42,8 +42,7 @@ def _try_family(bench: Bench, name: str) -> tuple[dict[str, Tensor], Tensor]:
     family, passes = FAMILIES[name](fit.images.shape[1:], fit.images.device), max(8, int(SHARES[name] * bench.passes))
     each = max(2 if passes < 300 else 3, passes // MOST_TRIGGERS)
     rows = family.random(passes // each, bench.uniform)
-    turns = bench.uniform(passes // len(sources) + 1, len(sources)).argsort(1).flatten()[: len(rows) * each]
-    shown = bench.draw(sources[turns, None] == fit.labels, 1)[:, 0]
+    shown = bench.from_each_source(len(rows) * each)
     chunks = zip(rows.split(CHUNK), shown.view(-1, each).split(CHUNK), strict=True)
     tried = [_tried(bench, family.paint(some, fit.images[images]).flatten(0, 1)) for some, images in chunks]
     logits, agreement = map(torch.cat, zip(*tried, strict=True))

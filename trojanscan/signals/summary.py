@@ -11,7 +11,7 @@ SHORT_BELOW = 6000
 
 @dataclass
 class Features:
-    """Named numbers for the whole model, for each class and for each trigger found. NaN means not measured.
+    """Named numbers for the model, each class, each (source, class) and each trigger found. NaN means not measured.
 
     A name starts with its signal family. It ends in `+` when more can only mean more suspect, in `-` for the reverse.
     """
@@ -19,7 +19,15 @@ class Features:
     model: dict[str, float] = field(default_factory=dict)
     classes: dict[str, np.ndarray] = field(default_factory=dict)
     triggers: dict[str, np.ndarray] = field(default_factory=dict)
+    trigger_sources: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     trigger_targets: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    pairs: dict[str, np.ndarray] = field(default_factory=dict)
+    pair_sources: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def of_pairs(self, sources: np.ndarray, targets: np.ndarray) -> dict[str, np.ndarray]:
+        """What `pairs` holds for triggers from one source. It says nothing of those from every source."""
+        known, rows = np.isin(sources, self.pair_sources), self.pair_sources.searchsorted(sources)
+        return {name: np.where(known, table[rows, targets], np.nan) for name, table in self.pairs.items()}
 
 
 def standing(values: np.ndarray) -> np.ndarray:
@@ -39,6 +47,26 @@ def ahead(values: np.ndarray) -> np.ndarray:
     if len(known) < 2:
         return np.full(len(values), np.nan)
     return values - np.where(values == known[-1], known[-2], known[-1])
+
+
+def measured_mean(values: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """The mean of what was measured, or NaN."""
+    count = np.isfinite(values).sum(axis)
+    return np.nansum(values, axis) / np.where(count, count, np.nan)
+
+
+def among_rivals(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """A table of (source, class), less each source's mean over the other classes, in deviations of the whole."""
+    table = np.where(sources[:, None] == np.arange(table.shape[1]), np.nan, table)
+    table = table - measured_mean(table, 1)[:, None]
+    return table / (np.sqrt(measured_mean(table**2)) + 1e-9)
+
+
+def one_way(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """Each (source, class) less its reverse, where that class has examples."""
+    reverse = np.full_like(table, np.nan)
+    reverse[:, sources] = table[:, sources].T
+    return table - reverse
 
 
 def largest(values: np.ndarray, axis: int | None = None) -> np.ndarray:

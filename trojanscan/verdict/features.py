@@ -9,7 +9,7 @@ from trojanscan.signals.summary import SHORT_BELOW, Evidence, Features, largest
 
 # Raise EVIDENCE_VERSION when a signal measures something else, which empties caches, and FEATURE_VERSION when either
 # that or a feature changes. Refit the bundle in the same commit.
-EVIDENCE_VERSION, FEATURE_VERSION = 2, 2
+EVIDENCE_VERSION, FEATURE_VERSION = 3, 3
 
 WEIGHT_FAMILIES = ("q", "weights")
 SHORTLIST = 12
@@ -82,12 +82,16 @@ def sample_of(evidence: dict[str, Evidence], passes: int, case: str) -> Sample:
     count = len(evidence["last_layer"]["mean"])
     parts: list[Features] = [FEATURES[name](evidence[name]) for name in FEATURES if name in evidence]
     parts.append(Features({"context.classes": count, "context.passes": np.floor(np.log2(max(passes, 1)))}))
+    sources = np.concatenate([part.trigger_sources for part in parts])
+    targets = np.concatenate([part.trigger_targets for part in parts])
+    if len(targets):
+        parts += [Features(triggers=part.of_pairs(sources, targets)) for part in parts]
 
     def gathered(level: str) -> Columns:
         columns = (item for part in parts for item in getattr(part, level).items())
         return {name: np.clip(np.atleast_1d(values), -6e4, 6e4).astype(np.float16) for name, values in columns}
 
-    classes, targets = gathered("classes"), np.concatenate([part.trigger_targets for part in parts])
+    classes = gathered("classes")
     lists = [_shortlist(classes, _visible_in(name)) for name in ("weights", "forward")]
     kept = np.unique(np.concatenate([targets, *lists]))
     classes = {name: column[kept] for name, column in classes.items()}

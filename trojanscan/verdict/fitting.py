@@ -1,26 +1,24 @@
 """Fits judges and cross-validates them. Scaling, augmentation, tuning and calibration stay inside the training fold."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import lightgbm
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from trojanscan.errors import ScanError
 from trojanscan.rounds.metrics import cross_entropies
 from trojanscan.settings import Settings
-from trojanscan.verdict.features import CASES, Columns, Rows, rows_of
-from trojanscan.verdict.judge import Calibration, Judge, Scorer, tamed
+from trojanscan.verdict.boosting import Bag, fit_scorer, stack
+from trojanscan.verdict.features import CASES, Rows, rows_of
+from trojanscan.verdict.judge import Calibration, Judge, Scorer, pooled
 from trojanscan.verdict.table import Labelled
 
 LEAST_OF_A_LABEL = 3
 LEAST_TO_CALIBRATE = 30
 # The share of clean models that may be suspected, and of backdoored ones that may be cleared.
 ERROR_RATE = 0.05
-ROWS_OF_A_SCAN = 16
 
 
 @dataclass(frozen=True)
@@ -62,64 +60,10 @@ def architecture_folds(scans: Sequence[Labelled], settings: Settings) -> dict[st
     return {scan.sha256: names.index(str(scan.architecture)) % settings.folds for scan in scans}
 
 
-def _stack(parts: Sequence[Columns]) -> Columns:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def _boost(columns: Columns, labels: np.ndarray, rows_a_model: float, settings: Settings) -> Scorer:
-    table = np.stack(list(columns.values()), 1).astype(np.float32)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # columns that were never measured
-        mean, deviation = np.nan_to_num(np.nanmean(table, 0)), np.nan_to_num(np.nanstd(table, 0))
-    deviation[deviation < 1e-6] = 1
-    table = (table - mean) / deviation
-    # Trees alone waste a small round on finding out that many weak signs add up, so they start from a ridge fit.
-    weights, bias = np.zeros(table.shape[1]), 0.0
-    if labels.any() and not labels.all():
-        ridge = LogisticRegression(C=1 / (settings.ridge * rows_a_model), max_iter=300).fit(tamed(table), labels)
-        weights, bias = ridge.coef_[0].astype(float), float(ridge.intercept_[0])
-    copies = 1 + settings.augmentation_copies
-    noise = np.random.default_rng(settings.seed).standard_normal((copies, *table.shape), np.float32)
-    noise[0] = 0
-    table = (table + settings.augmentation_noise * noise).reshape(-1, table.shape[1])
-    parameters = {
-        "objective": "binary",
-        "learning_rate": settings.learning_rate,
-        "max_depth": settings.max_depth,
-        "lambda_l1": settings.lambda_l1,
-        "lambda_l2": settings.lambda_l2,
-        "min_gain_to_split": settings.min_gain_to_split,
-        "min_data_in_leaf": max(2, min(int(3 * copies * rows_a_model**0.5), len(table) // 6)),
-        "monotone_constraints": [{"+": 1, "-": -1}.get(name[-1], 0) for name in columns],
-        "feature_fraction": 0.2,
-        "extra_trees": True,
-        "max_bin": 31,
-        "seed": settings.seed,
-        "deterministic": True,
-        "force_col_wise": True,
-        "num_threads": 1,
-        "verbose": -1,
-    }
-    data = lightgbm.Dataset(
-        table,
-        np.tile(labels, copies),
-        init_score=tamed(table) @ weights + bias,
-        params={"bin_construct_sample_cnt": 10_000},
-    )
-    booster = lightgbm.train(parameters, data, settings.trees)
-    scorer = Scorer(booster, list(columns), mean.astype(float), deviation.astype(float), weights, bias, {})
-    sizes = np.abs(scorer.contributions({name: column[:: 1 + len(labels) // 300] for name, column in columns.items()}))
-    shares = sizes.sum(0) / max(sizes.sum(), 1e-30)
-    return replace(scorer, importances={scorer.names[i]: round(float(shares[i]), 5) for i in np.argsort(-shares)})
-
-
-def _lesson(scan: Labelled, rows: Rows, rng: np.random.Generator) -> tuple[Columns, np.ndarray]:
-    """Some of a scan's suspects and whether each is a target. If targets are unknown, the signals' favourite is."""
-    targets = list(scan.targets or ())
-    if scan.label and not targets:
-        signs = [column.astype(float) for name, column in rows.suspects.items() if name[-1] == "+"]
-        targets = [rows.accused[np.nansum(signs, 0).argmax()]]
-    kept = rng.permutation(len(rows.accused))[:ROWS_OF_A_SCAN]
-    return {name: column[kept] for name, column in rows.suspects.items()}, np.isin(rows.accused[kept], targets)
+def _may_be_guilty(scan: Labelled, rows: Rows) -> np.ndarray:
+    """The suspects that accuse a target, or all of a backdoored model's if none does or the targets are unknown."""
+    accuses = np.isin(rows.accused, scan.targets or ())
+    return bool(scan.label) & (accuses | ~accuses.any())
 
 
 def _calibrate(scores: np.ndarray, labels: np.ndarray) -> Calibration:
@@ -133,8 +77,8 @@ class _Folds:
     def __init__(self, scans: list[Labelled], rows: list[Rows], folds: np.ndarray, settings: Settings) -> None:
         self.rows, self.folds, self.settings = rows, folds, settings
         self.labels = np.array([scan.label for scan in scans])
-        rng = np.random.default_rng(settings.seed)
-        self.lessons = [_lesson(scan, part, rng) for scan, part in zip(scans, rows, strict=True)]
+        self.suspects = [Bag(part.suspects, _may_be_guilty(scan, part)) for scan, part in zip(scans, rows, strict=True)]
+        self.wholes = [Bag(part.model, np.array([bool(scan.label)])) for scan, part in zip(scans, rows, strict=True)]
         self.scans_a_model = len(scans) / len({scan.sha256 for scan in scans})
         self._scorers: dict[frozenset[int], tuple[Scorer, Scorer]] = {}
         self._results: dict[tuple[int, frozenset[int]], np.ndarray] = {}
@@ -142,12 +86,11 @@ class _Folds:
     def scorers(self, without: frozenset[int]) -> tuple[Scorer, Scorer]:
         if without not in self._scorers:
             used = np.flatnonzero(~np.isin(self.folds, list(without)))
-            columns, is_target = zip(*(self.lessons[i] for i in used), strict=True)
-            whole = _stack([self.rows[i].model for i in used])
-            self._scorers[without] = (
-                _boost(_stack(columns), np.concatenate(is_target), ROWS_OF_A_SCAN * self.scans_a_model, self.settings),
-                _boost(whole, self.labels[used], self.scans_a_model, self.settings),
+            suspects, model = (
+                fit_scorer([bags[i] for i in used], self.scans_a_model, self.settings)
+                for bags in (self.suspects, self.wholes)
             )
+            self._scorers[without] = suspects, model
         return self._scorers[without]
 
     def _predict(self, fold: int, without: frozenset[int]) -> np.ndarray:
@@ -155,10 +98,10 @@ class _Folds:
             suspects, model = self.scorers(without)
             rows = [self.rows[i] for i in np.flatnonzero(self.folds == fold)]
             ends = np.cumsum([len(part.accused) for part in rows])[:-1]
-            scores = np.split(suspects.score(_stack([part.suspects for part in rows])), ends)
-            accused = [part.accused[values.argmax()] for part, values in zip(rows, scores, strict=True)]
-            whole = model.score(_stack([part.model for part in rows]))
-            self._results[fold, without] = np.stack([[values.max() for values in scores], whole, accused], 1)
+            scores = np.split(suspects.score(stack([part.suspects for part in rows])), ends)
+            odds, accused = zip(*map(pooled, scores, (part.accused for part in rows)), strict=True)
+            whole = model.score(stack([part.model for part in rows]))
+            self._results[fold, without] = np.stack([odds, whole, accused], 1)
         return self._results[fold, without]
 
     def unseen(self, also_without: frozenset[int] = frozenset()) -> np.ndarray:

@@ -20,6 +20,12 @@ def tamed(standardised: np.ndarray) -> np.ndarray:
     return np.nan_to_num(standardised).clip(-3, 3)
 
 
+def pooled(scores: np.ndarray, accused: np.ndarray) -> tuple[float, int]:
+    """The log of the suspects' mean odds, and the class that holds most of them."""
+    odds = np.exp(scores - scores.max())
+    return float(scores.max() + np.log(odds.mean())), int(np.bincount(accused, odds).argmax())
+
+
 @dataclass(frozen=True)
 class Scorer:
     """Trees over standardised, named features, boosted from a linear score with these weights and bias."""
@@ -51,7 +57,7 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Maps the best suspect's score and the model's score to a probability, for even odds beforehand."""
+    """Maps the suspects' pooled score and the model's score to a probability, for even odds beforehand."""
 
     weights: tuple[float, float]
     bias: float
@@ -84,7 +90,8 @@ class Judge:
 
     def rule(self, rows: Rows) -> Ruling:
         scores = self.suspects.score(rows.suspects)
-        best = int(scores.argmax())
+        log_odds, suspect = pooled(scores, rows.accused)
+        best = int(np.where(rows.accused == suspect, scores, -np.inf).argmax())
         totals: dict[str, float] = {}
         parts = (self.suspects, rows.suspects, best), (self.model, rows.model, 0)
         for weight, (scorer, columns, row) in zip(self.calibration.weights, parts, strict=True):
@@ -92,5 +99,5 @@ class Judge:
                 # That something was not measured can move the score, but is not evidence from its signal.
                 signal = "context" if np.isnan(columns[name][row]) else family(name)
                 totals[signal] = totals.get(signal, 0) + weight * value
-        probability = self.calibration.probability(np.array([scores[best], self.model.score(rows.model)[0]]))
-        return Ruling(float(probability), int(rows.accused[best]), totals)
+        probability = self.calibration.probability(np.array([log_odds, self.model.score(rows.model)[0]]))
+        return Ruling(float(probability), suspect, totals)

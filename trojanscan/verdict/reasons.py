@@ -19,6 +19,10 @@ GENERAL = {
         "{0}'s last-layer weights reward features that its own images do not show",
         "each class's last-layer weights match its own images",
     ),
+    "pairs": (
+        "{0} leans on another class's images more than that class does on its",
+        "no class leans one-sidedly on another's images",
+    ),
     "logits": ("grey patches move the scores unusually far", "grey patches move the scores no more than usual"),
     "topology": (
         "the neurons' correlations have a shape more common in backdoored models",
