@@ -20,7 +20,7 @@ GENERAL = {
         "each class's last-layer weights match its own images",
     ),
     "pairs": (
-        "{0} leans on another class's images more than that class does on its",
+        "{0} leans one-sidedly on another class's images",
         "no class leans one-sidedly on another's images",
     ),
     "logits": ("grey patches move the scores unusually far", "grey patches move the scores no more than usual"),
