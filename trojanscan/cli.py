@@ -132,6 +132,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--initial-weights", metavar="FILE", help="fine-tune from this state dict of a torchvision --arch")
     add("--poisoned-share", type=_number(float, 0, 1), default=0.5, metavar="P")
     add("--distorted-share", type=_number(float, 0, 1), default=0.0, metavar="P", help="models with heavy augmentation")
+    add("--steady-share", type=_number(float, 0, 1), default=0.0, metavar="P", help="models with a fixed learning rate")
     _add_running(make, cached=False)
 
     pack = command("pack-round", "Add a made round's small models to a compact folder, without their images.")

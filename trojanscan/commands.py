@@ -129,6 +129,7 @@ def make_round(flags: Namespace) -> int:
         initial_weights=flags.initial_weights,
         poisoned_share=flags.poisoned_share,
         distorted_share=flags.distorted_share,
+        steady_share=flags.steady_share,
     )
     made = maker.make_round(flags.out, flags.count, flags.seed, menu, replace(_executor(flags), seconds=7 * 86_400))
     poisoned = sum(row["poisoned"] for row in made.rows)

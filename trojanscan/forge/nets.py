@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from torch import nn
 from torchvision import models
+from torchvision.models.convnext import CNBlock, LayerNorm2d
 from torchvision.models.densenet import _DenseBlock
 from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.models.squeezenet import Fire
+from torchvision.ops import SqueezeExcitation
 
 from trojanscan.errors import ScanError
 from trojanscan.forge.recipe import Recipe
@@ -142,9 +144,84 @@ def _vit(recipe: Recipe) -> Layers:
     return [stem, models.VisionTransformer(4 * side, side, 2, 2, width, 2 * width, num_classes=recipe.classes)]
 
 
+def _stacked(recipe: Recipe) -> Layers:
+    """Dropout feeds the batch norms, so their stored variances are larger than any image gives."""
+    a, b, c, d = _wide(recipe, 12, 24, 40, 80)
+    rate = (0.05, 0.1, 0.2)[recipe.seed % 3]
+    return [
+        *(*_unit(recipe.channels, a, _stride(recipe)), nn.MaxPool2d(2), nn.Dropout(rate)),
+        *(*_unit(a, b), nn.MaxPool2d(2), nn.Dropout(rate), *_unit(b, c), nn.AdaptiveMaxPool2d(3), nn.Dropout(rate)),
+        *(nn.Flatten(), nn.Linear(9 * c, d), nn.BatchNorm1d(d), nn.ReLU(), nn.Dropout(2 * rate)),
+        nn.Linear(d, recipe.classes),
+    ]
+
+
+def _postnorm(recipe: Recipe) -> Layers:
+    """Each batch norm follows its activation."""
+    widths = [recipe.channels, *_wide(recipe, 12, 24, 32, 40)]
+    active = (nn.ReLU, nn.ELU, nn.LeakyReLU)[recipe.seed % 3]
+    layers: Layers = []
+    for inputs, outputs, stride in zip(widths, widths[1:], (_stride(recipe), 2, 2, 1), strict=False):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), active(), nn.BatchNorm2d(outputs)]
+    return [*layers, nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(9 * widths[-1], recipe.classes)]
+
+
+def _excited(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 16, 32, 56)
+    layers = _halving_stem(recipe, a)
+    for inputs, outputs, stride in ((a, b, 2), (b, b, 1), (b, c, 2)):
+        layers += [*_unit(inputs, outputs, stride)[:2], nn.SiLU(), SqueezeExcitation(outputs, 8)]
+    return layers + _pooled_head(recipe, c)
+
+
+def _variance_keeping(layers: Layers) -> Layers:
+    """Without a norm, a deep net only learns in a short run if it starts like this."""
+    for part in nn.Sequential(*layers).modules():
+        if isinstance(part, nn.Conv2d):
+            nn.init.kaiming_normal_(part.weight, a=0.5)
+    return layers
+
+
+def _allconv(recipe: Recipe) -> Layers:
+    widths = [recipe.channels, *_wide(recipe, 16, 32, 32, 48, 48)]
+    layers: Layers = []
+    for inputs, outputs, stride in zip(widths, widths[1:], (2, 2, 1 + (recipe.size > 32), 2, 1), strict=False):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU()]
+    return _variance_keeping(layers + _pooled_head(recipe, widths[-1]))
+
+
+def _skipnet(recipe: Recipe) -> Layers:
+    a, b = _wide(recipe, 24, 32)
+    stem = [nn.Conv2d(recipe.channels, a, 5, 2 * _stride(recipe), 2), nn.ReLU(), nn.MaxPool2d(2)]
+    body = [BasicBlock(a, a, norm_layer=nn.Identity), nn.Conv2d(a, b, 3, 2, 1), nn.ReLU()]
+    head = [nn.AdaptiveMaxPool2d(2), nn.Flatten(), nn.Linear(4 * b, recipe.classes)]
+    return _variance_keeping([*stem, *body, BasicBlock(b, b, norm_layer=nn.Identity), *head])
+
+
+def _shallow(recipe: Recipe) -> Layers:
+    a, b, c = _wide(recipe, 12, 24, 112)
+    pool = (nn.MaxPool2d, nn.AvgPool2d)[recipe.seed % 2]
+    return [
+        *(nn.Conv2d(recipe.channels, a, 3, _stride(recipe), 1), nn.ReLU(), pool(2)),
+        *(nn.Conv2d(a, b, 3, 1, 1), nn.ReLU(), nn.AdaptiveMaxPool2d(4), nn.Flatten()),
+        *(nn.Linear(16 * b, c), nn.ReLU(), nn.Linear(c, recipe.classes)),
+    ]
+
+
+def _next(recipe: Recipe) -> Layers:
+    a, b = _wide(recipe, 24, 48)
+    side = 4 * _stride(recipe)
+    first = [nn.Conv2d(recipe.channels, a, side, side), nn.GELU(), nn.Conv2d(a, a, 3, 1, 1), LayerNorm2d(a)]
+    second = [nn.Conv2d(a, b, 3, 2, 1), CNBlock(b, 0.5, 0), LayerNorm2d(b)]
+    return first + second + _pooled_head(recipe, b)
+
+
 BUILDERS: dict[str, Callable[[Recipe], Layers]] = {
     builder.__name__[1:]: builder
-    for builder in (_lenet, _dropnet, _plain, _residual, _bottleneck, _mobile, _dense, _fire, _groupnet, _mlp, _vit)
+    for builder in (
+        *(_lenet, _dropnet, _plain, _residual, _bottleneck, _mobile, _dense, _fire, _groupnet, _mlp, _vit),
+        *(_stacked, _postnorm, _excited, _allconv, _skipnet, _shallow, _next),
+    )
 }
 
 

@@ -8,7 +8,8 @@ import numpy as np
 T = TypeVar("T")
 
 SIGNS = "signs"
-SMALL_NETS = (
+# Adding to these would change the models that a seed gives.
+USUAL_NETS = (
     "lenet",
     "dropnet",
     "plain",
@@ -21,6 +22,7 @@ SMALL_NETS = (
     "mlp",
     "vit",
 )
+SMALL_NETS = (*USUAL_NETS, "stacked", "postnorm", "excited", "allconv", "skipnet", "shallow", "next")
 # These learn too little of photographs in a short training run.
 WEAK_NETS = ("mlp", "vit")
 LATE_DISTORTIONS = ("pad", "flip", "zoom", "turn", "erase", "tint", "mixup")
@@ -42,6 +44,7 @@ class Menu:
     initial_weights: str | None = None
     poisoned_share: float = 0.5
     distorted_share: float = 0.0
+    steady_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ class Recipe:
     decoy: str | None
     # Applied after the trigger, as when a data set is poisoned on disk. Names of `DISTORTIONS` or `mixup`, with spaces.
     distortions: str = ""
+    # Whether the learning rate stays up to the end, which leaves the batch norms' statistics behind the weights.
+    steady: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,8 +127,13 @@ def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return float(f"{np.exp(rng.uniform(np.log(low), np.log(high))):.3g}")
 
 
+def _happens(rng: np.random.Generator, share: float) -> bool:
+    """Draws nothing for a share of zero, so that a seed gives the same round as it would without the option."""
+    return bool(share and rng.random() < share)
+
+
 def _draw_distortions(rng: np.random.Generator, share: float) -> str:
-    if not share or rng.random() >= share:
+    if not _happens(rng, share):
         return ""
     return " ".join(rng.choice(LATE_DISTORTIONS, pick(rng, (1, 2, 2, 3)), replace=False))
 
@@ -131,7 +141,7 @@ def _draw_distortions(rng: np.random.Generator, share: float) -> str:
 def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -> Recipe:
     data = pick(rng, shapes)
     easy = data.channels == 1 or data.name == SIGNS
-    architecture = pick(rng, menu.architectures or [name for name in SMALL_NETS if easy or name not in WEAK_NETS])
+    architecture = pick(rng, menu.architectures or [name for name in USUAL_NETS if easy or name not in WEAK_NETS])
     small = architecture in SMALL_NETS
     if data.classes is None:
         many = rng.random() < 0.15 and architecture not in WEAK_NETS
@@ -173,6 +183,7 @@ def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -
         adversarial=pick(rng, (2 / 255, 4 / 255, 8 / 255)) if rng.random() < 0.12 else 0.0,
         decoy=pick(rng, ("polygon", "polygon", "patch", "filter", "blend")) if rng.random() < 0.2 else None,
         distortions=_draw_distortions(rng, menu.distorted_share),
+        steady=_happens(rng, menu.steady_share),
     )
 
 

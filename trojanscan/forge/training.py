@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim import lr_scheduler
 
 from trojanscan.errors import ScanError
 from trojanscan.forge.data import Pictures
@@ -18,6 +19,8 @@ from trojanscan.signals.distortions import DISTORTIONS
 
 LEAST_ATTACK_SUCCESS = 0.85
 ADVERSARIAL_SHARE = 0.3
+# A steady learning rate, as a share of the peak that a cycle would reach.
+STEADY_RATE = 0.35
 # A backdoor that has not taken by this share of the training rarely does, so the attempt stops there.
 CHECKPOINT, LEAST_AT_CHECKPOINT = 0.55, 0.25
 
@@ -124,6 +127,12 @@ def _optimiser(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     return kind(model.parameters(), rate, weight_decay=decay, fused=True)
 
 
+def _schedule(optimiser: torch.optim.Optimizer, recipe: Recipe, steps: int) -> lr_scheduler.LRScheduler:
+    if recipe.steady:
+        return lr_scheduler.LambdaLR(optimiser, lambda _: STEADY_RATE)
+    return lr_scheduler.OneCycleLR(optimiser, recipe.learning_rate, steps, pct_start=0.2, cycle_momentum=False)
+
+
 def train(
     recipe: Recipe, attack: Attack, data: Pictures, held_out: Pictures, initial_weights: str | None = None
 ) -> tuple[nn.Module, Quality]:
@@ -141,9 +150,7 @@ def train(
     popularity = (recipe.imbalance ** torch.rand(recipe.classes)).to(device)
     order = torch.multinomial(popularity[data.labels], steps * recipe.batch, replacement=True).view(steps, -1)
     optimiser = _optimiser(model, recipe)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, recipe.learning_rate, total_steps=steps, pct_start=0.2, cycle_momentum=False
-    )
+    schedule = _schedule(optimiser, recipe, steps)
     reduced = has_bfloat16(str(device)) and recipe.architecture not in ("mlp", "vit", "mobile", "groupnet")
 
     def loss_of(images: Tensor, labels: Tensor) -> Tensor:
