@@ -6,8 +6,8 @@ from trojanscan.settings import Settings
 from trojanscan.signals import pairs
 from trojanscan.signals.bench import EVERY_SOURCE, set_up
 from trojanscan.signals.head import traced_head
+from trojanscan.signals.pairs import among_rivals, one_way
 from trojanscan.signals.probe import Probe
-from trojanscan.signals.summary import among_rivals, one_way
 
 CLASSES = 6
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -52,9 +53,9 @@ class Bench:
     copied: Tensor
     # How far the signals so far point at each class.
     hunch: Tensor
-    synthesised: bool = False
     # The same for each of `sources` and each class.
     pair_hunch: Tensor | float = 0.0
+    synthesised: bool = False
     # What the batch norms remember beyond the examples, if they can tell.
     residues: dict[str, Residue] = field(default_factory=dict)
     leads: dict[str, Leads] = field(default_factory=dict)
@@ -82,11 +83,15 @@ class Bench:
         images = [change(self.images[shown[i]], self.uniform) for i, change in enumerate(DISTORTIONS.values())]
         return shown, self.probe.response(torch.cat(images))
 
-    def distorted(self, names: Sequence[str]) -> tuple[Tensor, Response]:
-        """Which examples these distortions were tried on, and the network's response. Each is run only once."""
+    def distorted(self, names: Sequence[str], part: Literal["logits", "top", "moments"]) -> tuple[Tensor, Tensor]:
+        """Which examples these distortions were tried on, and a part of the response. Each is run only once."""
         (shown, response), kinds = self._distorted, [list(DISTORTIONS).index(name) for name in names]
-        parts = (part.unflatten(0, shown.shape)[kinds].flatten(0, 1) for part in response)
-        return shown[kinds].flatten(), Response(*parts)
+        return shown[kinds].flatten(), getattr(response, part).unflatten(0, shown.shape)[kinds].flatten(0, 1)
+
+    def mean_by_source(self, values: Tensor, labels: Tensor) -> Tensor:
+        """For each of `sources`, the mean of the rows with its label."""
+        of_source = (self.sources[:, None] == labels).float()
+        return of_source @ values / of_source.sum(1, keepdim=True)
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.random).to(self.probe.device)

@@ -48,7 +48,7 @@ class IdleGain:
     """How much of a trigger's gain comes through features that clean images, distorted or not, leave still."""
 
     def __init__(self, bench: Bench, rows: Tensor) -> None:
-        seen = torch.cat([bench.clean.top, bench.distorted(WHOLE_SHAPES)[1].top])
+        seen = torch.cat([bench.clean.top, bench.distorted(WHOLE_SHAPES, "top")[1]])
         self.centre, self.rows = seen.mean(0), (rows - rows.mean(0)) / bench.scale
         self.used = Subspace((seen - self.centre) / len(seen) ** 0.5, float(seen.var(0).mean()) / 2 + 1e-20)
 

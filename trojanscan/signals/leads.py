@@ -1,11 +1,15 @@
 """The triggers of one family that have been tried so far, from which the search starts."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trojanscan.signals.residue import WORTH_IN_MARGIN
+
+Table = TypeVar("Table", Tensor, np.ndarray)
 
 
 @dataclass
@@ -30,7 +34,7 @@ class Leads:
         self.merit, self.rows = best.maximum(self.merit), torch.cat([self.rows, rows])
 
 
-def steered(score: Tensor, agreement: Tensor) -> Tensor:
+def steered(score: Table, agreement: Table) -> Table:
     return score + WORTH_IN_MARGIN * agreement[:, None]
 
 

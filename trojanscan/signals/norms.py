@@ -36,8 +36,8 @@ def _describe(residue: Residue) -> torch.Tensor:
 
 def _changes(bench: Bench, names: tuple[str, ...]) -> torch.Tensor:
     """What the distortions do to the moments, scaled to count as one example in all."""
-    shown, distorted = bench.distorted(names)
-    return (distorted.moments - bench.clean.moments[shown]) / len(shown) ** 0.5
+    shown, distorted = bench.distorted(names, "moments")
+    return (distorted - bench.clean.moments[shown]) / len(shown) ** 0.5
 
 
 def measure(bench: Bench) -> Evidence:

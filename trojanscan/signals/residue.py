@@ -1,13 +1,26 @@
 """What is left of the batch norms' stored statistics once the examples, and their usual distortions, are taken off."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-MEASURES = ("agreement", "reach", "surprise", "share", "support")
 # Directions along which the known rows vary by less than this are not taken off.
 SLACK = 0.08
 # What full agreement is worth when triggers are ranked by their margin.
 WORTH_IN_MARGIN = 2.0
+
+
+class Measures(NamedTuple):
+    """How well each row of moments accounts for the residue, on compressed scales."""
+
+    agreement: Tensor
+    # How far the row goes along the residue, and that over what chance in the examples gives.
+    reach: Tensor
+    surprise: Tensor
+    # The share of training images that were like it, judged by all its channels and by its strongest.
+    share: Tensor
+    support: Tensor
 
 
 def emphasis(agreement: Tensor) -> Tensor:
@@ -45,29 +58,26 @@ class Residue:
         self._left_out = (mixing / precision).float()
         self.size_by_chance = (1 / precision - SLACK).median().clamp_min(1e-12).float()
 
-    def _standardised(self, moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows, their parts along the usual directions, and the squared length of the rest."""
+    def _standardised(self, moments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The rows, their parts along the usual directions, the squared length of the rest, and their agreement."""
         vectors = (moments - self.centre) / self.spread
         usual = vectors @ self.usual.basis.T
-        return vectors, usual, (vectors.square().sum(1) - usual.square().sum(1)).clamp_min(1e-6)
+        lengths = (vectors.square().sum(1) - usual.square().sum(1)).clamp_min(1e-6)
+        return vectors, usual, lengths, vectors @ self.direction / (lengths * self.size).sqrt()
 
     def agreement(self, moments: Tensor) -> Tensor:
         """The cosine between the residue and what is unusual in each row."""
-        vectors, _, lengths = self._standardised(moments)
-        return vectors @ self.direction / (lengths * self.size).sqrt()
+        return self._standardised(moments)[-1]
 
-    def compare(self, moments: Tensor) -> dict[str, Tensor]:
-        """How well each row accounts for the residue, on compressed scales."""
-        vectors, usual, lengths = self._standardised(moments)
+    def compare(self, moments: Tensor) -> Measures:
+        vectors, usual, lengths, agreement = self._standardised(moments)
         along, chance = vectors @ self.direction, (usual @ self._left_out).square().mean(1).sqrt()
-        unusual = vectors - usual @ self.usual.basis
+        unusual = self.usual.outside(vectors)
         top = unusual.abs().topk(min(7, len(self.gap))).indices
-        unbounded = {
-            # How far the row goes along the residue, and that over what chance in the examples gives.
-            "reach": 3 * along / (self.size * len(self.gap)).sqrt(),
-            "surprise": along / chance.clamp_min(1e-12),
-            # The share of training images that were like it, judged by all its channels and by its strongest.
-            "share": 50 * along / lengths,
-            "support": 50 * (self.direction[top] / unusual.gather(1, top)).quantile(0.3, 1),
-        }
-        return {"agreement": self.agreement(moments)} | {name: values.asinh() for name, values in unbounded.items()}
+        return Measures(
+            agreement,
+            reach=(3 * along / (self.size * len(self.gap)).sqrt()).asinh(),
+            surprise=(along / chance.clamp_min(1e-12)).asinh(),
+            share=(50 * along / lengths).asinh(),
+            support=(50 * (self.direction[top] / unusual.gather(1, top)).quantile(0.3, 1)).asinh(),
+        )

@@ -73,7 +73,7 @@ def features(evidence: Evidence) -> Features:
     agreement = evidence.get("agreement", unknown[:, 0]).astype(float)
     rise, score = (evidence.get(name, unknown).astype(float) for name in ("rise", "score"))
     pushed = emphasis(torch.from_numpy(agreement)).numpy() @ rise
-    both = steered(torch.from_numpy(score), torch.from_numpy(agreement)).numpy().max(0)
+    both = steered(score, agreement).max(0)
     classes = {
         "rise": pushed,
         "rise_standing": standing(pushed),

@@ -4,7 +4,7 @@ import numpy as np
 
 from trojanscan.signals.idle import OF_A_TRIGGER
 from trojanscan.signals.norms import VIEWS
-from trojanscan.signals.residue import MEASURES
+from trojanscan.signals.residue import Measures
 from trojanscan.signals.summary import Evidence, Features, ahead, largest, standing
 
 FAMILY_ORDER = ("specks", "patch", "sticker", "filter", "blend")
@@ -93,7 +93,7 @@ def features(evidence: Evidence) -> Features:
     # The other triggers of its kind are the control for a trigger's spanning tree.
     found.triggers["topology.trigger_tree"] = np.concatenate([ahead(track["tree"]) for track in records.values()])
 
-    borrowed = {"norms": [f"{view}_{name}" for view in VIEWS for name in MEASURES], "idle": OF_A_TRIGGER}
+    borrowed = {"norms": [f"{view}_{name}" for view in VIEWS for name in Measures._fields], "idle": OF_A_TRIGGER}
     for family, names in borrowed.items():
         for name in names:
             column = [track.get(name, np.full(len(track["targets"]), np.nan)) for track in records.values()]

@@ -64,8 +64,7 @@ def _try_family(bench: Bench, name: str) -> tuple[dict[str, Tensor], Tensor]:
 
 
 def measure(bench: Bench) -> Evidence:
-    of_source = (bench.sources[:, None] == bench.fit.labels).float()
-    clean = of_source @ bench.margins(bench.fit.logits) / of_source.sum(1, keepdim=True)
+    clean = bench.mean_by_source(bench.margins(bench.fit.logits), bench.fit.labels)
     evidence, gains = {"sources": bench.sources, "clean": clean}, []
     for name in SHARES:
         of_family, gain = _try_family(bench, name)

@@ -49,26 +49,6 @@ def ahead(values: np.ndarray) -> np.ndarray:
     return values - np.where(values == known[-1], known[-2], known[-1])
 
 
-def measured_mean(values: np.ndarray, axis: int | None = None) -> np.ndarray:
-    """The mean of what was measured, or NaN."""
-    count = np.isfinite(values).sum(axis)
-    return np.nansum(values, axis) / np.where(count, count, np.nan)
-
-
-def among_rivals(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """A table of (source, class), less each source's mean over the other classes, in deviations of the whole."""
-    table = np.where(sources[:, None] == np.arange(table.shape[1]), np.nan, table)
-    table = table - measured_mean(table, 1)[:, None]
-    return table / (np.sqrt(measured_mean(table**2)) + 1e-9)
-
-
-def one_way(table: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """Each (source, class) less its reverse, where that class has examples."""
-    reverse = np.full_like(table, np.nan)
-    reverse[:, sources] = table[:, sources].T
-    return table - reverse
-
-
 def largest(values: np.ndarray, axis: int | None = None) -> np.ndarray:
     """The maximum of what was measured."""
     return np.fmax.reduce(values, axis)

@@ -108,7 +108,7 @@ class Trial:
         record |= self._inside(full, half, shown, targets)
         for view, residue in bench.residues.items():
             measures = residue.compare(full.moments.unflatten(0, shown.shape).mean(1))
-            record |= {f"{view}_{name}": values for name, values in measures.items()}
+            record |= {f"{view}_{name}": values for name, values in measures._asdict().items()}
         return record
 
     def _on_the_target(self, family: Family, rows: Tensor, targets: Tensor, change: Tensor, origins: Tensor) -> Record:
