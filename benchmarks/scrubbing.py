@@ -20,7 +20,8 @@ from trojanscan.rounds.metrics import share
 from trojanscan.scanning import Request, gather
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import rows_of, sample_of
-from trojanscan.verdict.fitting import fit_cases, stratified_folds
+from trojanscan.verdict.fitting import fit_cases
+from trojanscan.verdict.folds import stratified_folds
 
 
 @torch.no_grad()

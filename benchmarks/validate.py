@@ -1,7 +1,6 @@
 """Cross-validates a detector on its own feature table: by held-out architectures or triggers, and by signal family."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from trojanscan.rounds.metrics import auc, measure, share
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES
-from trojanscan.verdict.fitting import Fitted, architecture_folds, fit_cases, stratified_folds
+from trojanscan.verdict.fitting import Fitted, fit_cases
+from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigger_folds
 
 PAPERS = ("q", "logits", "topology", "graph")
 FORWARD = (*PAPERS, "weights", "idle", "pairs", "norms", "stimuli")
@@ -79,13 +79,7 @@ def main() -> None:
                 fit_cases(table, ["standard"], [settings], stratified_folds(table, settings), families)["standard"],
             )
         return
-    if flags.what == "architectures":
-        folds = architecture_folds(table, settings)
-    else:
-        table = [scan for scan in table if "+" not in (scan.trigger or "")]
-        names = sorted({scan.trigger for scan in table if scan.trigger})
-        folds = stratified_folds(table, replace(settings, folds=len(names)))
-        folds |= {scan.sha256: names.index(scan.trigger) for scan in table if scan.trigger}
+    folds = (architecture_folds if flags.what == "architectures" else trigger_folds)(table, settings)
     scanned = {scan.sample.case for scan in table}
     cases = [case for case in CASES if case in scanned and case != "no-examples"]
     fitted = fit_cases(table, cases, [settings], folds)

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import trojanscan
+from trojanscan.files import replacing
 from trojanscan.forge.population import unpack
 from trojanscan.loading.locate import model_sha256
 from trojanscan.report.text import training_text
@@ -24,7 +25,7 @@ from trojanscan.settings import read_settings
 from trojanscan.signals.folding import speed_up
 from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
 from trojanscan.verdict.findings import Findings
-from trojanscan.verdict.fitting import architecture_folds
+from trojanscan.verdict.folds import architecture_folds, trigger_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
@@ -86,10 +87,11 @@ def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[L
     for entry in entries[1::2]:
         if entry.architecture in FOLDING_WHOLLY:
             if not (file := folder / entry.name / entry.model.name).exists():
-                shutil.copytree(entry.model.parent, file.parent)
                 model = trojanscan.load(entry.model)
                 speed_up(model.net, torch.rand(2, *model.input_shape))
-                torch.save(model.net, file)
+                with replacing(file.parent) as partial:
+                    shutil.copytree(entry.model.parent, partial)
+                    torch.save(model.net, partial / file.name)
             copies.append(replace(entry, model=file))
             originals[model_sha256(file)] = model_sha256(entry.model)
     return [replace(scan, sha256=originals[scan.sha256]) for scan in scan_labelled(copies, template, Executor())[0]]
@@ -117,8 +119,8 @@ def main() -> None:
     lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
-    folds = architecture_folds(table, settings)
-    training = fit_and_write(table, HERE.parent / "learned_parameters", settings, folds=folds)
+    splits = architecture_folds, trigger_folds
+    training = fit_and_write(table, HERE.parent / "learned_parameters", settings, splits=splits)
     print(training_text(replace(training, skipped=skipped)))
 
 

@@ -10,7 +10,7 @@ from support import CLEAN
 import trojanscan
 from trojanscan.errors import ScanError
 from trojanscan.rounds import metrics
-from trojanscan.rounds.configuring import configure
+from trojanscan.rounds.configuring import configure, fit_and_write
 from trojanscan.rounds.executor import Executor
 from trojanscan.rounds.layout import read_round
 from trojanscan.scanning import Request, gather
@@ -19,7 +19,8 @@ from trojanscan.verdict import bundle
 from trojanscan.verdict.boosting import Bag, fit_scorer
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES, Sample
-from trojanscan.verdict.fitting import architecture_folds, fit_cases, stratified_folds
+from trojanscan.verdict.fitting import fit_cases
+from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigger_folds
 from trojanscan.verdict.judge import pooled
 from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
@@ -95,6 +96,32 @@ def test_architecture_folds_keep_each_architecture_whole():
     folds = architecture_folds(table, Settings())
     assert set(folds.values()) == set(range(5))
     assert len({(scan.architecture, folds[scan.sha256]) for scan in table}) == len({s.architecture for s in table})
+
+
+def test_thresholds_allow_for_a_kind_of_trigger_that_the_judge_never_saw(tmp_path):
+    """Filters show in a feature of their own, so a judge that is fitted without them misses them."""
+    table = []
+    for scan, noise in zip(population(6)[::2], population(0)[::2], strict=True):
+        kind = ("patch", "blend", "filter")[int(scan.sha256) % 3] if scan.label else None
+        columns = [scan.sample.classes["q.mean+"], noise.sample.classes["q.mean+"]][:: -1 if kind == "filter" else 1]
+        sample = replace(scan.sample, classes=dict(zip(("q.mean+", "stimuli.filter+"), columns, strict=True)))
+        table.append(replace(scan, trigger=kind, sample=sample))
+    judges = []
+    for splits in ([stratified_folds], [stratified_folds, trigger_folds]):
+        fit_and_write(table, tmp_path, SETTINGS, splits=splits)
+        judges.append(Bundle.open(tmp_path).judge("standard"))
+    usual, cautious = judges
+    assert cautious.clear_below < usual.clear_below - 0.1
+    assert cautious.suspect_from >= usual.suspect_from
+    assert cautious.calibration == usual.calibration
+
+
+def test_trigger_folds_keep_each_kind_whole_and_leave_out_models_with_two():
+    table = Bundle.open().table()
+    folds = trigger_folds(table, Settings())
+    assert all((scan.sha256 in folds) == ("+" not in (scan.trigger or "")) for scan in table)
+    places = {(scan.trigger, folds[scan.sha256]) for scan in table if scan.sha256 in folds}
+    assert sorted(fold for kind, fold in places if kind) == sorted(fold for kind, fold in places if not kind)
 
 
 def test_too_few_models_is_an_error():

@@ -16,6 +16,7 @@ from trojanscan.scanning import Request, run_for_training
 from trojanscan.settings import Settings
 from trojanscan.verdict.bundle import Bundle, write_bundle
 from trojanscan.verdict.features import CASES, WITH_EXAMPLES
+from trojanscan.verdict.folds import Split, stratified_folds
 from trojanscan.verdict.table import Labelled
 
 
@@ -77,12 +78,17 @@ def configure(
 
 
 def fit_and_write(
-    table: list[Labelled], out: Path, settings: Settings, tune: bool = False, folds: dict[str, int] | None = None
+    table: list[Labelled],
+    out: Path,
+    settings: Settings,
+    tune: bool = False,
+    splits: Sequence[Split] = (stratified_folds,),
 ) -> Training:
-    from trojanscan.verdict.fitting import alternatives, fit_cases, stratified_folds
+    """The first split gives the calibration and the metrics. The thresholds hold under every one."""
+    from trojanscan.verdict.fitting import alternatives, as_cautious_as, fit_cases
 
     candidates = alternatives(settings) if tune else [settings]
-    fitted = fit_cases(table, list(CASES), candidates, folds or stratified_folds(table, settings))
+    fitted, *others = (fit_cases(table, list(CASES), candidates, split(table, settings)) for split in splits)
     if "standard" not in fitted:
         raise ScanError("too few models have clean examples: put some beside at least three of each label")
     scanned = {scan.sample.case for scan in table}
@@ -93,5 +99,6 @@ def fit_and_write(
     }
     main = fitted["standard"]
     validation = {case: asdict(figures) for case, figures in metrics.items()}
-    write_bundle(out, {case: fit.judge for case, fit in fitted.items()}, table, main.settings, validation)
+    judges = {case: as_cautious_as(fit.judge, [other[case].judge for other in others]) for case, fit in fitted.items()}
+    write_bundle(out, judges, table, main.settings, validation)
     return Training(len({scan.sha256 for scan in table}), metrics, main.judge.suspects.importances, [])

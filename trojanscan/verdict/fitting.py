@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from trojanscan.errors import ScanError
 from trojanscan.rounds.metrics import cross_entropies
 from trojanscan.settings import Settings
 from trojanscan.verdict.boosting import Bag, fit_scorer, stack
@@ -15,7 +14,6 @@ from trojanscan.verdict.features import CASES, Rows, rows_of
 from trojanscan.verdict.judge import Calibration, Judge, Scorer, pooled
 from trojanscan.verdict.table import Labelled
 
-LEAST_OF_A_LABEL = 3
 LEAST_TO_CALIBRATE = 30
 # The share of clean models that may be suspected, and of backdoored ones that may be cleared.
 ERROR_RATE = 0.05
@@ -39,25 +37,6 @@ def alternatives(settings: Settings) -> list[Settings]:
         settings,
         *(replace(settings, max_depth=d, lambda_l1=l1, lambda_l2=l2, min_gain_to_split=g) for d, (l1, l2), g in grid),
     ]
-
-
-def stratified_folds(scans: Sequence[Labelled], settings: Settings) -> dict[str, int]:
-    """A fold for each model, so that all its scans stay together."""
-    folds: dict[str, int] = {}
-    for label in (0, 1):
-        models = sorted({scan.sha256 for scan in scans if scan.label == label})
-        if len(models) < LEAST_OF_A_LABEL:
-            kind = ("clean", "backdoored")[label]
-            raise ScanError(f"fitting needs at least {LEAST_OF_A_LABEL} {kind} models, and {len(models)} could be used")
-        order = np.random.default_rng(settings.seed).permutation(len(models))
-        folds |= {models[index]: turn % settings.folds for turn, index in enumerate(order)}
-    return folds
-
-
-def architecture_folds(scans: Sequence[Labelled], settings: Settings) -> dict[str, int]:
-    """Folds of whole architectures, so that each model is judged by a fit that never saw its kind."""
-    names = sorted({str(scan.architecture) for scan in scans})
-    return {scan.sha256: names.index(str(scan.architecture)) % settings.folds for scan in scans}
 
 
 def _may_be_guilty(scan: Labelled, rows: Rows) -> np.ndarray:
@@ -130,11 +109,11 @@ def fit_cases(
     fold_of: dict[str, int],
     families: tuple[str, ...] | None = None,
 ) -> dict[str, Fitted]:
-    """A judge for each case that the table can teach. Cases that read the same features share their trees."""
+    """A judge for each case that the models with a fold can teach. Cases with the same features share trees."""
     fitted: dict[str, Fitted] = {}
     shared: dict[object, list[_Folds]] = {}
     for case in cases:
-        scans = [scan for scan in table if scan.sample.case in CASES[case]]
+        scans = [scan for scan in table if scan.sample.case in CASES[case] and scan.sha256 in fold_of]
         if case == "weights":
             scans = list({scan.sha256: scan for scan in scans}.values())
         labels, folds = np.array([scan.label for scan in scans]), np.array([fold_of[scan.sha256] for scan in scans])
@@ -170,3 +149,12 @@ def fit_cases(
         kept = list(itertools.compress(scans, judged))
         fitted[case] = Fitted(judge, option.settings, kept, probabilities[judged], suspects[judged])
     return fitted
+
+
+def as_cautious_as(judge: Judge, others: Sequence[Judge]) -> Judge:
+    """The judge, inconclusive at every probability where it or one of the others is."""
+    return replace(
+        judge,
+        clear_below=min(each.clear_below for each in (judge, *others)),
+        suspect_from=max(each.suspect_from for each in (judge, *others)),
+    )
