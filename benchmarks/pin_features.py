@@ -1,4 +1,4 @@
-"""Rewrites tests/pinned_features.json. Run it only after raising FEATURE_VERSION and refitting the bundle."""
+"""Rewrites tests/pinned_features.json. Run it only for a new demo model, or after raising FEATURE_VERSION."""
 
 import json
 from pathlib import Path

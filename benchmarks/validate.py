@@ -1,6 +1,7 @@
 """Cross-validates a detector on its own feature table: by held-out architectures or triggers, and by signal family."""
 
 import argparse
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from trojanscan.rounds.metrics import auc, measure, share
 from trojanscan.verdict.bundle import Bundle
-from trojanscan.verdict.features import CASES
+from trojanscan.verdict.features import CASES, WITH_EXAMPLES
 from trojanscan.verdict.fitting import Fitted, fit_cases
 from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigger_folds
 
@@ -49,8 +50,8 @@ def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False
 
 def compare(short: Fitted, long: Fitted) -> None:
     """What the larger budget gains on the same models, with a bootstrap over them."""
-    first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
     # A model's usual scan comes after its others, and so takes their place.
+    first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
     second = {scan.sha256: (scan.label, p) for scan, p in zip(long.scans, long.probabilities, strict=True)}
     labels, *both = np.array([(label, first[key], p) for key, (label, p) in second.items() if key in first]).T
     draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))
@@ -85,8 +86,9 @@ def main() -> None:
     fitted = fit_cases(table, cases, [settings], folds)
     for case in fitted:
         show(case, fitted[case], suspects=True, detail=case == "standard")
-    if "short" in fitted:
-        compare(fitted["short"], fitted["standard"])
+    for shorter, longer in itertools.pairwise(case for case in WITH_EXAMPLES if case in fitted):
+        print(f"From {shorter} to {longer}:")
+        compare(fitted[shorter], fitted[longer])
 
 
 if __name__ == "__main__":

@@ -115,7 +115,11 @@ def main() -> None:
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     entries = read_round(flags.work / "round")
-    table, skipped = scan_labelled(entries, template, Executor())
+    thorough = replace(template, settings=replace(settings, fit_thorough=True))
+    table, skipped = [], []
+    for some, request in ((entries[::3], thorough), (entries[1::3] + entries[2::3], template)):
+        scans, left_out = scan_labelled(some, request, Executor())
+        table, skipped = table + scans, skipped + left_out
     lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from sklearn import metrics as reference
-from support import CLEAN
+from support import CLEAN, ROOT
 
 import trojanscan
 from trojanscan.errors import ScanError
@@ -18,7 +18,7 @@ from trojanscan.settings import Settings
 from trojanscan.verdict import bundle
 from trojanscan.verdict.boosting import Bag, fit_scorer
 from trojanscan.verdict.bundle import Bundle
-from trojanscan.verdict.features import CASES, Sample
+from trojanscan.verdict.features import CASES, Sample, rows_of
 from trojanscan.verdict.fitting import fit_cases
 from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigger_folds
 from trojanscan.verdict.judge import pooled
@@ -69,6 +69,16 @@ def test_the_guilty_row_of_a_bag_is_found_though_nobody_names_it():
     scorer = fit_scorer(bags, 1, SETTINGS)
     assert np.mean([scorer.score(bags[index].columns).argmax() == index % 10 for index in range(1, 120, 2)]) > 0.9
     assert scorer.importances["sign"] > 0.8
+
+
+def test_the_linear_score_learns_a_feature_that_is_suspect_at_both_ends():
+    values = np.random.default_rng(0).normal(size=200)
+    bags = [Bag({"odd": np.array([value])}, np.array([abs(value) > 1])) for value in values]
+    scorer = fit_scorer(bags, 1, replace(SETTINGS, min_gain_to_split=100))
+    columns = {"odd": np.array([-2.0, 0, 2])}
+    low, middle, high = scores = scorer.score(columns)
+    assert middle < 0 < min(low, high)
+    assert np.diff(scorer.contributions(columns)[:, 0]) == pytest.approx(np.diff(scores))
 
 
 def test_several_fair_suspects_of_one_class_outweigh_a_better_one_of_another():
@@ -150,15 +160,22 @@ def test_the_bundle_has_every_case_and_its_table_survives_a_round_trip(tmp_path)
     assert str(read_table(tmp_path / "table.npz")) == str(table)
 
 
+def test_a_detector_of_format_1_rules_as_it_did_when_it_was_written():
+    stored = Bundle.open(ROOT / "tests" / "detector-format-1")
+    rulings = [stored.judge("standard").rule(rows_of(scan.sample, "standard")) for scan in stored.table()[:4]]
+    assert [ruling.probability for ruling in rulings] == pytest.approx([0.10706, 0.6127, 0.08287, 0.97767], abs=1e-5)
+
+
 def test_another_version_or_a_damaged_part_is_refused(quick_detector, tmp_path):
     folder = shutil.copytree(quick_detector, tmp_path / "detector")
     for trees in folder.glob("trees-*"):
         trees.write_text("tree")
     assert "damaged" in trojanscan.scan(CLEAN, detector=folder, effort="weights").error
     manifest = json.loads((folder / "bundle.json").read_text())
-    (folder / "bundle.json").write_text(json.dumps(manifest | {"feature_version": 0}))
-    with pytest.raises(ScanError, match="fit it again"):
-        Bundle.open(folder)
+    for change in ({"feature_version": 0}, {"format_version": bundle.FORMAT_VERSION + 1}):
+        (folder / "bundle.json").write_text(json.dumps(manifest | change))
+        with pytest.raises(ScanError, match="fit it again"):
+            Bundle.open(folder)
 
 
 def test_an_interrupted_write_leaves_the_old_bundle(quick_detector, tmp_path, monkeypatch):

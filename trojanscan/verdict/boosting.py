@@ -82,10 +82,10 @@ def fit_scorer(bags: Sequence[Bag], scans_a_model: float, settings: Settings) ->
     deviation[deviation < 1e-6] = 1
     table = (table - mean) / deviation
     # Trees alone waste a small round on finding out that many weak signs add up, so they start from a ridge fit.
-    bounded = tamed(table)
-    weights, bias = _ridge(bounded, likelihood, settings.ridge * scans_a_model)
+    terms = tamed(table)
+    weights, bias = _ridge(terms, likelihood, settings.ridge * scans_a_model)
 
-    kept, copies = likelihood.likeliest(bounded @ weights), 1 + settings.augmentation_copies
+    kept, copies = likelihood.likeliest(terms @ weights), 1 + settings.augmentation_copies
     noise = np.random.default_rng(settings.seed).standard_normal((copies, len(kept), table.shape[1]), np.float32)
     noise[0] = 0
     table = (table[kept] + settings.augmentation_noise * noise).reshape(-1, table.shape[1])

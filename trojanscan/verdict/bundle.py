@@ -20,7 +20,7 @@ from trojanscan.verdict.features import FEATURE_VERSION
 from trojanscan.verdict.judge import Calibration, Judge, Scorer
 from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "bundle.json"
 VECTORS = ("mean", "deviation", "weights")
 PART = re.compile(r"(trees|features|table)-([0-9a-f]{12})\.(txt|json|npz)")
@@ -49,10 +49,10 @@ class Bundle:
             raise ScanError(
                 f"{folder} has no readable {MANIFEST}: give a folder made by `train` or `configure`"
             ) from error
-        if versions != (FORMAT_VERSION, FEATURE_VERSION):
+        if versions[0] not in range(1, FORMAT_VERSION + 1) or versions[1] != FEATURE_VERSION:
             raise ScanError(
-                f"{folder} has format {versions[0]} and features {versions[1]}, but this release reads "
-                f"{FORMAT_VERSION} and {FEATURE_VERSION}: use the release that made it, or fit it again"
+                f"{folder} has format {versions[0]} and features {versions[1]}, but this release reads formats up to "
+                f"{FORMAT_VERSION} and features {FEATURE_VERSION}: use the release that made it, or fit it again"
             )
         return cls(folder, manifest, _digest(content))
 
@@ -80,6 +80,8 @@ class Bundle:
         features = json.loads(self._part(parts["features"]).read_bytes())
         booster = lightgbm.Booster(model_str=self._part(parts["trees"]).read_text())
         mean, deviation, weights = (np.array(features[name]) for name in VECTORS)
+        if self.manifest["format_version"] == 1:  # its linear score has no bends
+            weights = np.pad(weights, (0, len(weights)))
         return Scorer(booster, features["names"], mean, deviation, weights, features["bias"], features["importances"])
 
     def has(self, case: str) -> bool:

@@ -13,11 +13,17 @@ if TYPE_CHECKING:
 
 # No round is large enough to justify more certainty.
 LEAST_PROBABILITY = 0.01
+# The ridge holds bends back more than slopes. The usual distance is that of a standard normal from its mean.
+BEND, USUAL_DISTANCE = 0.6, 0.8
 
 
 def tamed(standardised: np.ndarray) -> np.ndarray:
-    """For the linear score: what was not measured counts as average, and no one feature can decide alone."""
-    return np.nan_to_num(standardised).clip(-3, 3)
+    """The terms of the linear score: the features, then their distances from the mean, which let each slope bend there.
+
+    What was not measured counts as average, and no one feature can decide alone.
+    """
+    bounded = np.nan_to_num(standardised).clip(-3, 3)
+    return np.hstack([bounded, BEND * (np.abs(bounded) - USUAL_DISTANCE)])
 
 
 def pooled(scores: np.ndarray, accused: np.ndarray) -> tuple[float, int]:
@@ -52,7 +58,7 @@ class Scorer:
         """Each feature's part in each row's score."""
         table = self._matrix(columns)
         of_trees = np.asarray(self.booster.predict(table, pred_contrib=True, num_threads=1))[:, :-1]
-        return of_trees + tamed(table) * self.weights
+        return of_trees + sum(np.hsplit(tamed(table) * self.weights, 2))
 
 
 @dataclass(frozen=True)
