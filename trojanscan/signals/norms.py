@@ -21,7 +21,7 @@ WEIGHT_OF_REPAIRS = 2.0
 NAMES = ("size", "excess", "share", "sign", "skew", "peakedness")
 LEAST_EXAMPLES = 4
 # Beyond this median gap in the means, in deviations, the statistics come from other data than the examples do.
-# The population stays under it, and ImageNet's statistics pass it on signs and on CIFAR-10.
+# ImageNet's statistics pass it on signs and on CIFAR-10. Of the population, only a few nets with dropout do.
 FOREIGN_FROM = 0.2
 
 
