@@ -116,16 +116,14 @@ def main() -> None:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     entries = read_round(flags.work / "round")
     thorough = replace(template, settings=replace(settings, fit_thorough=True))
-    table, skipped = [], []
-    for some, request in ((entries[::3], thorough), (entries[1::3] + entries[2::3], template)):
-        scans, left_out = scan_labelled(some, request, Executor())
-        table, skipped = table + scans, skipped + left_out
+    table, skipped = scan_labelled(entries[::3], thorough, Executor())
+    rest, also_skipped = scan_labelled(entries[1::3] + entries[2::3], template, Executor())
     lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
     # A model's usual scan comes last, and so stands for it wherever one scan must.
-    table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
+    table = scan_folded(entries, flags.work / "folded", once) + lossy + table + rest + large
     splits = architecture_folds, trigger_folds
     training = fit_and_write(table, HERE.parent / "learned_parameters", settings, splits=splits)
-    print(training_text(replace(training, skipped=skipped)))
+    print(training_text(replace(training, skipped=skipped + also_skipped)))
 
 
 if __name__ == "__main__":

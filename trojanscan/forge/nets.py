@@ -34,6 +34,14 @@ def _unit(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> Layers
     return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
+def _chain(widths: list[int], strides: tuple[int, ...], after: Callable[[int], Layers]) -> Layers:
+    """Convolutions from each width to the next, each followed by what `after` makes for its width."""
+    layers: Layers = []
+    for inputs, outputs, stride in zip(widths[:-1], widths[1:], strides, strict=True):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), *after(outputs)]
+    return layers
+
+
 def _halving_stem(recipe: Recipe, outputs: int) -> Layers:
     if _stride(recipe) == 1:
         return _unit(recipe.channels, outputs, 2, 5)
@@ -123,9 +131,7 @@ def _fire(recipe: Recipe) -> Layers:
 def _groupnet(recipe: Recipe) -> Layers:
     widths = [recipe.channels, *_wide(recipe, 16, 32, 40, 64)]
     active = (nn.GELU, nn.SiLU, nn.LeakyReLU)[recipe.seed % 3]
-    layers: Layers = []
-    for inputs, outputs, stride in zip(widths, widths[1:], (2, 1 + (recipe.size > 32), 2, 2), strict=False):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), active()]
+    layers = _chain(widths, (2, 1 + (recipe.size > 32), 2, 2), lambda width: [nn.GroupNorm(4, width), active()])
     return layers + _pooled_head(recipe, widths[-1])
 
 
@@ -160,9 +166,7 @@ def _postnorm(recipe: Recipe) -> Layers:
     """Each batch norm follows its activation."""
     widths = [recipe.channels, *_wide(recipe, 12, 24, 32, 40)]
     active = (nn.ReLU, nn.ELU, nn.LeakyReLU)[recipe.seed % 3]
-    layers: Layers = []
-    for inputs, outputs, stride in zip(widths, widths[1:], (_stride(recipe), 2, 2, 1), strict=False):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), active(), nn.BatchNorm2d(outputs)]
+    layers = _chain(widths, (_stride(recipe), 2, 2, 1), lambda width: [active(), nn.BatchNorm2d(width)])
     return [*layers, nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(9 * widths[-1], recipe.classes)]
 
 
@@ -175,7 +179,7 @@ def _excited(recipe: Recipe) -> Layers:
 
 
 def _variance_keeping(layers: Layers) -> Layers:
-    """Without a norm, a deep net only learns in a short run if it starts like this."""
+    """For nets without a norm, in which torch's usual start shrinks the signal at every layer."""
     for part in nn.Sequential(*layers).modules():
         if isinstance(part, nn.Conv2d):
             nn.init.kaiming_normal_(part.weight, a=0.5)
@@ -184,9 +188,7 @@ def _variance_keeping(layers: Layers) -> Layers:
 
 def _allconv(recipe: Recipe) -> Layers:
     widths = [recipe.channels, *_wide(recipe, 16, 32, 32, 48, 48)]
-    layers: Layers = []
-    for inputs, outputs, stride in zip(widths, widths[1:], (2, 2, 1 + (recipe.size > 32), 2, 1), strict=False):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU()]
+    layers = _chain(widths, (2, 2, 1 + (recipe.size > 32), 2, 1), lambda _: [nn.ReLU()])
     return _variance_keeping(layers + _pooled_head(recipe, widths[-1]))
 
 

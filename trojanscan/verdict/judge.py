@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # No round is large enough to justify more certainty.
 LEAST_PROBABILITY = 0.01
 # The ridge holds bends back more than slopes. The usual distance is that of a standard normal from its mean.
+# Stored weights rely on both, so changing either makes a new format.
 BEND, USUAL_DISTANCE = 0.6, 0.8
 
 
