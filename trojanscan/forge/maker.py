@@ -21,6 +21,7 @@ from trojanscan.forge.recipe import (
     Menu,
     draw_attack,
     draw_recipe,
+    same_round,
 )
 from trojanscan.forge.store import write_metadata, write_model
 from trojanscan.forge.training import train
@@ -91,7 +92,7 @@ def _claim(root: Path, seed: int, menu: Menu) -> None:
         initial_weights=menu.initial_weights and Path(menu.initial_weights).name,
     )
     wanted, path = json.dumps({"seed": seed} | asdict(named), indent=1), root / "RECIPE.json"
-    if path.exists() and path.read_text() != wanted:
+    if path.exists() and not same_round(path.read_text(), wanted):
         raise ScanError(f"{root} was begun with the other settings in {path.name}: repeat them, or use a new folder")
     if not path.exists() and root.exists() and any(root.iterdir()):
         raise ScanError(f"{root} holds other files: give a new or empty folder")

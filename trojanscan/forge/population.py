@@ -14,7 +14,7 @@ from trojanscan.errors import ScanError
 from trojanscan.files import replacing
 from trojanscan.forge.data import data_name, pictures
 from trojanscan.forge.nets import build
-from trojanscan.forge.recipe import SIGNS, Attack, Recipe
+from trojanscan.forge.recipe import SIGNS, Attack, Recipe, same_round
 from trojanscan.forge.store import write_metadata, write_model
 from trojanscan.forge.training import Quality, measure
 from trojanscan.loading.subject import open_subject
@@ -109,7 +109,7 @@ def pack(root: Path, packed: Path, data: Sequence[str], executor: Executor) -> t
     recipe_text = (root / "RECIPE.json").read_text()
     seed, sources = json.loads(recipe_text)["seed"], _sources(data)
     kept_recipe = packed / f"recipe-{seed}.json"
-    if kept_recipe.exists() and kept_recipe.read_text() != recipe_text:
+    if kept_recipe.exists() and not same_round(kept_recipe.read_text(), recipe_text):
         raise ScanError(f"{packed} holds another round of seed {seed}: make this one with a new seed")
     moves = []
     for folder in sorted(root.resolve().glob("models/id-*")):

@@ -1,6 +1,7 @@
 """What a model is trained with. The settings are drawn before the label and without sight of it."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +46,12 @@ class Menu:
     poisoned_share: float = 0.5
     distorted_share: float = 0.0
     steady_share: float = 0.0
+
+
+def same_round(first: str, second: str) -> bool:
+    """Whether two texts of RECIPE.json give the same models. An option that one lacks stood at its default."""
+    defaults = json.loads(json.dumps(asdict(Menu())))
+    return bool(defaults | json.loads(first) == defaults | json.loads(second))
 
 
 @dataclass(frozen=True)
