@@ -1,7 +1,6 @@
 """Cross-validates a detector on its own feature table: by held-out architectures or triggers, and by signal family."""
 
 import argparse
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -48,20 +47,25 @@ def show(name: str, fitted: Fitted, suspects: bool = False, detail: bool = False
                 )
 
 
+def show_gains(labels: np.ndarray, before: np.ndarray, after: np.ndarray) -> None:
+    """The change on the same models, with a bootstrap over them. `before` has a column for each of its runs."""
+    draws = [np.arange(len(labels)), *np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))]
+    for name, metric in {"ROC-AUC": roc_auc_score, "Cross-entropy": log_loss}.items():
+        old = np.array([np.mean([metric(labels[rows], run[rows]) for run in before.T]) for rows in draws])
+        new = np.array([metric(labels[rows], after[rows]) for rows in draws])
+        low, high = np.percentile((new - old)[1:], (2.5, 97.5))
+        print(
+            f"{name} of {len(labels)}: {old[0]:.3f} to {new[0]:.3f}, {new[0] - old[0]:+.3f} ({low:+.3f} to {high:+.3f})"
+        )
+
+
 def compare(short: Fitted, long: Fitted) -> None:
-    """What the larger budget gains on the same models, with a bootstrap over them."""
+    """What the larger budget gains."""
     # A model's usual scan comes after its others, and so takes their place.
     first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
     second = {scan.sha256: (scan.label, p) for scan, p in zip(long.scans, long.probabilities, strict=True)}
-    labels, *both = np.array([(label, first[key], p) for key, (label, p) in second.items() if key in first]).T
-    draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))
-    for name, metric in {"ROC-AUC": roc_auc_score, "Cross-entropy": log_loss}.items():
-        gains = [metric(labels[rows], both[1][rows]) - metric(labels[rows], both[0][rows]) for rows in draws]
-        before, after = (metric(labels, probabilities) for probabilities in both)
-        low, high = np.percentile(gains, (2.5, 97.5))
-        print(
-            f"{name} of {len(labels)}: {before:.3f} to {after:.3f}, {after - before:+.3f} ({low:+.3f} to {high:+.3f})"
-        )
+    labels, before, after = np.array([(label, first[key], p) for key, (label, p) in second.items() if key in first]).T
+    show_gains(labels, before[:, None], after)
 
 
 def main() -> None:
@@ -86,9 +90,9 @@ def main() -> None:
     fitted = fit_cases(table, cases, [settings], folds)
     for case in fitted:
         show(case, fitted[case], suspects=True, detail=case == "standard")
-    for shorter, longer in itertools.pairwise(case for case in WITH_EXAMPLES if case in fitted):
-        print(f"From {shorter} to {longer}:")
-        compare(fitted[shorter], fitted[longer])
+    if fitted.keys() >= set(WITH_EXAMPLES):
+        print("From short to standard:")
+        compare(fitted["short"], fitted["standard"])
 
 
 if __name__ == "__main__":

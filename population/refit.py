@@ -115,15 +115,13 @@ def main() -> None:
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     entries = read_round(flags.work / "round")
-    thorough = replace(template, settings=replace(settings, fit_thorough=True))
-    table, skipped = scan_labelled(entries[::3], thorough, Executor())
-    rest, also_skipped = scan_labelled(entries[1::3] + entries[2::3], template, Executor())
+    table, skipped = scan_labelled(entries, template, Executor())
     lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
     # A model's usual scan comes last, and so stands for it wherever one scan must.
-    table = scan_folded(entries, flags.work / "folded", once) + lossy + table + rest + large
+    table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
     splits = architecture_folds, trigger_folds
     training = fit_and_write(table, HERE.parent / "learned_parameters", settings, splits=splits)
-    print(training_text(replace(training, skipped=skipped + also_skipped)))
+    print(training_text(replace(training, skipped=skipped)))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from trojanscan.settings import Settings
 from trojanscan.verdict import bundle
 from trojanscan.verdict.boosting import Bag, fit_scorer
 from trojanscan.verdict.bundle import Bundle
+from trojanscan.verdict.controls import controlled
 from trojanscan.verdict.features import CASES, Sample, rows_of
 from trojanscan.verdict.fitting import fit_cases
 from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigger_folds
@@ -77,8 +78,24 @@ def test_the_linear_score_learns_a_feature_that_is_suspect_at_both_ends():
     scorer = fit_scorer(bags, 1, replace(SETTINGS, min_gain_to_split=100))
     columns = {"odd": np.array([-2.0, 0, 2])}
     low, middle, high = scores = scorer.score(columns)
-    assert middle < 0 < min(low, high)
+    assert middle + 2 < min(low, high)
     assert np.diff(scorer.contributions(columns)[:, 0]) == pytest.approx(np.diff(scores))
+
+
+def test_models_that_are_plainly_on_their_right_side_still_teach_up_to_the_margin():
+    rng, labels = np.random.default_rng(0), np.arange(200) % 2 == 1
+    bags = [Bag({"sign": label + rng.normal(0, 0.1, 1)}, label[None]) for label in labels]
+    scores = fit_scorer(bags, 1, replace(SETTINGS, min_gain_to_split=100)).score({"sign": np.array([0.0, 1])})
+    assert scores[0] < -4 and scores[1] > 4
+
+
+def test_a_trigger_is_measured_against_its_familys_triggers_for_other_classes():
+    families, targets = np.array([0, 0, 0, 0, 1, 1, 2]), np.array([3, 3, 4, 5, 3, 4, 3])
+    odd = np.array([5, 3, 1, np.nan, 12, 10, 7], np.float16)
+    found = controlled({"a.odd+": odd, "a.odd_ahead+": odd, "a.unsigned": odd}, families, targets)
+    assert list(found) == ["a.odd_over_controls+", "a.odd_with_allies+"]
+    assert found["a.odd_over_controls+"] == pytest.approx([4, 2, -3, np.nan, 2, -2, np.nan], nan_ok=True)
+    assert found["a.odd_with_allies+"] == pytest.approx([2, 2, -5 / 3, np.nan, 2, -5 / 3, 2], nan_ok=True)
 
 
 def test_several_fair_suspects_of_one_class_outweigh_a_better_one_of_another():
@@ -158,6 +175,12 @@ def test_the_bundle_has_every_case_and_its_table_survives_a_round_trip(tmp_path)
     table = shipped.table()[:20]
     (tmp_path / "table.npz").write_bytes(table_bytes(table))
     assert str(read_table(tmp_path / "table.npz")) == str(table)
+
+
+def test_a_stored_tables_thorough_scans_still_teach(tmp_path):
+    table = [replace(scan, sample=replace(scan.sample, case="thorough")) for scan in population(5)]
+    (tmp_path / "table.npz").write_bytes(table_bytes(table))
+    assert len(fit(read_table(tmp_path / "table.npz")).scans) == len(table)
 
 
 def test_a_detector_of_format_1_rules_as_it_did_when_it_was_written():

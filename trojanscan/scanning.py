@@ -14,13 +14,15 @@ from trojanscan.loading.locate import content_digest, locate
 from trojanscan.loading.options import LoadOptions
 from trojanscan.settings import Settings
 from trojanscan.verdict.bundle import Bundle
-from trojanscan.verdict.features import EVIDENCE_VERSION, Sample, case_of, sample_of
+from trojanscan.verdict.features import EVIDENCE_VERSION, WITH_EXAMPLES, Sample, case_of, sample_of
 from trojanscan.verdict.findings import Findings
 from trojanscan.verdict.result import Verdict
 from trojanscan.version import __version__
 
 # Kept back from a timeout for judging and for the batch under way.
 SECONDS_TO_ANSWER = 1.0
+# Added to the seed for thorough effort's further scans of a small model. Neighbouring seeds then share none.
+FURTHER_SEEDS = (101, 102, 103)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,28 @@ def gather(request: Request, started: float) -> Findings:
     return findings
 
 
+def gather_thoroughly(request: Request, started: float) -> list[Findings]:
+    """One longer scan of a large model, or several scans of a small one, whose search gains nothing by length."""
+
+    def stopped(scans: list[Findings], cause: str) -> list[Findings]:
+        return [replace(scan, skipped=[*scan.skipped, f"the rest of thorough effort: {cause}"]) for scan in scans]
+
+    usual, began = replace(request.settings, effort="standard"), time.monotonic()
+    scans = [first := gather(replace(request, settings=usual), started)]
+    if first.hurried:
+        return stopped(scans, "out of time")
+    if first.case not in WITH_EXAMPLES:
+        return stopped(scans, "it needs examples and a model that runs with a gradient")
+    latest_start = started + (request.timeout or math.inf) - (time.monotonic() - began)
+    longer = first.case == "short"
+    for settings in [request.settings] if longer else [replace(usual, seed=usual.seed + n) for n in FURTHER_SEEDS]:
+        found = gather(replace(request, settings=settings), started) if time.monotonic() < latest_start else None
+        if found is None or found.case not in (first.case, "standard"):
+            return stopped(scans, "out of time")
+        scans = [found] if longer else [*scans, found]
+    return scans
+
+
 def run_scan(request: Request) -> Verdict:
     started = time.monotonic()
     from trojanscan.verdict.deciding import decide
@@ -108,7 +132,9 @@ def run_scan(request: Request) -> Verdict:
     bundle.check(request.settings)
     import lightgbm  # noqa: F401  # now, so that the deadline allows for it
 
-    verdict = decide(request.name or str(request.source), gather(request, started), bundle, request.settings)
+    thorough = request.settings.effort == "thorough"
+    scans = gather_thoroughly(request, started) if thorough else [gather(request, started)]
+    verdict = decide(request.name or str(request.source), scans, bundle, request.settings)
     return verdict if request.exhibits else replace(verdict, exhibits=None)
 
 

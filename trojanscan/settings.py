@@ -45,13 +45,15 @@ class Settings:
 
     fit_no_examples: bool = _fitting(True, "Whether `configure` also scans each model without its examples.")
     fit_least_passes: bool = _fitting(True, "Whether `configure` also scans each model at a large model's budget.")
-    fit_thorough: bool = _fitting(False, "Whether `configure` also scans each model at thorough effort.")
+    fit_thorough: bool = _fitting(
+        False, "Whether `configure` also gives each model the longer scan of thorough effort."
+    )
     folds: int = _fitting(5, "Cross-validation folds.", 3, 20)
     augmentation_copies: int = _fitting(5, "Noisy copies of each training row.", 0, 20)
     augmentation_noise: float = _fitting(0.1, "Their noise, in standard deviations.", 0, 1)
-    ridge: float = _fitting(10.0, "L2 penalty of the linear score that boosting starts from.", 0.01, 1_000_000)
+    ridge: float = _fitting(15.0, "L2 penalty of the linear score that boosting starts from.", 0.01, 1_000_000)
     trees: int = _fitting(100, "Boosting rounds.", 10, 5000)
-    learning_rate: float = _fitting(0.04, "Boosting step.", 0.001, 1)
+    learning_rate: float = _fitting(0.1, "Boosting step.", 0.001, 1)
     max_depth: int = _fitting(3, "Depth of a tree.", 1, 12)
     lambda_l1: float = _fitting(0.0, "L1 penalty on leaves.", 0, 1000)
     lambda_l2: float = _fitting(20.0, "L2 penalty on leaves.", 0, 1000)

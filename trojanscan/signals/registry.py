@@ -51,8 +51,8 @@ SIGNALS = {
 FEATURES = {"last_layer": last_layer.features, "synthesis": synthesis.features} | {
     name: signal.features for name, signal in SIGNALS.items()
 }
-# Thorough effort multiplies the budget of the largest and of the smallest models by these.
-THOROUGH_LEAST, THOROUGH_MOST = 10, 4
+# At thorough effort a large model is scanned again with this many times the passes, which makes ten times in all.
+THOROUGH_FACTOR = 9
 
 
 @dataclass
@@ -98,14 +98,12 @@ def _fit_to_deadline(bench: Bench, seconds_a_pass: float, collected: Collected) 
         collected.passes = bench.passes = int(passes)
 
 
-def _budget(probe: Probe, settings: Settings, has_examples: bool, collected: Collected) -> int:
+def _budget(probe: Probe, settings: Settings, has_examples: bool) -> int:
     least, most = settings.least_passes, settings.most_passes
     if not has_examples:
         most //= synthesis.THRIFT
-        if settings.effort == "thorough":
-            collected.skipped.append("thorough effort: it needs examples")
     elif settings.effort == "thorough":
-        least, most = THOROUGH_LEAST * least, THOROUGH_MOST * most
+        least *= THOROUGH_FACTOR
     return probe.budget(least, most)
 
 
@@ -154,7 +152,7 @@ def collect(subject: Subject, settings: Settings, device: str, deadline: float, 
     with tqdm(desc="scanning", total=1, disable=not progress or None, leave=False, bar_format=layout) as bar:
         try:
             probe = Probe(model, sample.to(device), head, deadline, lambda n: bar.update(min(n, bar.total - bar.n)))
-            collected.passes = _budget(probe, settings, bool(examples), collected)
+            collected.passes = _budget(probe, settings, bool(examples))
             bar.reset(collected.passes)
             _run_signals(_bench(probe, examples, settings, collected), names, collected)
         except OutOfTime:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import lightgbm
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import expit
 
 from trojanscan.settings import Settings
 from trojanscan.verdict.features import Columns
@@ -15,6 +16,9 @@ from trojanscan.verdict.judge import Scorer, tamed
 
 # The trees see only the rows of a bag that the linear score finds likeliest, since the others weigh next to nothing.
 ROWS_FOR_TREES = 8
+# The log odds by which a bag should be on its right side. Without this only the few doubtful models would teach, and
+# the fit would follow their accidents. Scores are too bold as a result, which calibration undoes.
+MARGIN = 5.0
 
 
 class Bag(NamedTuple):
@@ -25,21 +29,23 @@ class Bag(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Likelihood:
-    """A bag's odds are the mean of its rows' odds. Rows have the number of their bag and the log of its size."""
+class _Loss:
+    """A bag's odds are the mean of its rows'. Those that may be guilty should add up to much, and the rest to little.
+
+    Rows have the number of their bag and the log of its size.
+    """
 
     bag: np.ndarray
     log_size: np.ndarray
     may_be_guilty: np.ndarray
 
     def __call__(self, scores: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """The loss, and its slope and greatest curvature along each row's score."""
-        odds = np.exp(np.clip(scores - self.log_size, -40, 40), dtype=float)
-        total, guilty = 1 + np.bincount(self.bag, odds), np.bincount(self.bag, odds * self.may_be_guilty)
-        guilty[guilty == 0] = 1
-        chance = odds / total[self.bag]
-        slope = chance - odds * self.may_be_guilty / guilty[self.bag]
-        return np.log(total / guilty).sum(), slope, chance * (1 - chance)
+        """The loss, and its slope and a bound on its curvature along each row's score."""
+        odds, side = np.exp(np.clip(scores - self.log_size, -80, 80), dtype=float), 2 * self.bag + self.may_be_guilty
+        total, sign = np.bincount(side, odds)[side], np.where(self.may_be_guilty, 1, -1)
+        share, shortfall = odds / total, MARGIN - sign * np.log(total)
+        pull = share * expit(shortfall)
+        return share @ np.logaddexp(0, shortfall), -sign * pull, pull
 
     def likeliest(self, scores: np.ndarray) -> np.ndarray:
         """The rows for the trees: each bag's best, and the best of those that may be guilty."""
@@ -50,32 +56,30 @@ class _Likelihood:
         best_guilty = rank(np.where(self.may_be_guilty, scores, -np.inf)) == 0
         return np.flatnonzero((rank(scores) < ROWS_FOR_TREES) | (best_guilty & self.may_be_guilty))
 
-    def repeated(self, rows: np.ndarray, copies: int) -> "_Likelihood":
+    def repeated(self, rows: np.ndarray, copies: int) -> "_Loss":
         bags = self.bag[rows] + (self.bag[-1] + 1) * np.arange(copies)[:, None]
-        return _Likelihood(
-            bags.ravel(), np.tile(self.log_size[rows], copies), np.tile(self.may_be_guilty[rows], copies)
-        )
+        return _Loss(bags.ravel(), np.tile(self.log_size[rows], copies), np.tile(self.may_be_guilty[rows], copies))
 
 
 def stack(parts: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _ridge(table: np.ndarray, likelihood: _Likelihood, penalty: float) -> tuple[np.ndarray, float]:
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+def _ridge(table: np.ndarray, loss: _Loss, penalty: float) -> tuple[np.ndarray, float]:
+    def penalised(point: np.ndarray) -> tuple[float, np.ndarray]:
         weights, bias = point[:-1], point[-1]
-        value, slope, _ = likelihood(table @ weights.astype(table.dtype) + bias)
+        value, slope, _ = loss(table @ weights.astype(table.dtype) + bias)
         slopes = np.append(slope.astype(table.dtype) @ table + penalty * weights, slope.sum())
         return value + penalty / 2 * weights @ weights, slopes
 
-    best = minimize(loss, np.zeros(table.shape[1] + 1), jac=True, method="L-BFGS-B", options={"maxiter": 80}).x
+    best = minimize(penalised, np.zeros(table.shape[1] + 1), jac=True, method="L-BFGS-B", options={"maxiter": 80}).x
     return best[:-1], float(best[-1])
 
 
 def fit_scorer(bags: Sequence[Bag], scans_a_model: float, settings: Settings) -> Scorer:
     columns, sizes = stack([bag.columns for bag in bags]), np.array([len(bag.may_be_guilty) for bag in bags])
     may_be_guilty = np.concatenate([bag.may_be_guilty for bag in bags])
-    likelihood = _Likelihood(np.arange(len(bags)).repeat(sizes), np.log(sizes).repeat(sizes), may_be_guilty)
+    loss = _Loss(np.arange(len(bags)).repeat(sizes), np.log(sizes).repeat(sizes), may_be_guilty)
     table = np.stack(list(columns.values()), 1).astype(np.float32)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # columns that were never measured
         mean, deviation = np.nan_to_num(np.nanmean(table, 0)), np.nan_to_num(np.nanstd(table, 0))
@@ -83,13 +87,13 @@ def fit_scorer(bags: Sequence[Bag], scans_a_model: float, settings: Settings) ->
     table = (table - mean) / deviation
     # Trees alone waste a small round on finding out that many weak signs add up, so they start from a ridge fit.
     terms = tamed(table)
-    weights, bias = _ridge(terms, likelihood, settings.ridge * scans_a_model)
+    weights, bias = _ridge(terms, loss, settings.ridge * scans_a_model)
 
-    kept, copies = likelihood.likeliest(terms @ weights), 1 + settings.augmentation_copies
+    kept, copies = loss.likeliest(terms @ weights), 1 + settings.augmentation_copies
     noise = np.random.default_rng(settings.seed).standard_normal((copies, len(kept), table.shape[1]), np.float32)
     noise[0] = 0
     table = (table[kept] + settings.augmentation_noise * noise).reshape(-1, table.shape[1])
-    augmented = likelihood.repeated(kept, copies)
+    augmented = loss.repeated(kept, copies)
     parameters = {
         "objective": lambda scores, _: augmented(scores)[1:],
         "learning_rate": settings.learning_rate,

@@ -1,6 +1,7 @@
 """Findings and a detector make a verdict."""
 
 from dataclasses import asdict, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -57,14 +58,23 @@ def _best_trigger(search: Evidence, suspect: int) -> tuple[Trigger | None, list[
     return trigger, np.unique(search["labels"][shown[flipped]]).tolist(), shown.tolist(), predicted.tolist()
 
 
-def decide(model: str, findings: Findings, bundle: Bundle, settings: Settings) -> Verdict:
-    case, skipped, evidence, names = findings.case, list(findings.skipped), findings.evidence, findings.class_names
-    if not bundle.has(case):
-        skipped.append(f"all but the last layer: this detector was not fitted for the case `{case}`")
-        case = "weights"
+def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings) -> Verdict:
+    """Several scans, all of one case, are averaged. The suspect and the evidence come from the most suspicious."""
+    case = scans[0].case if bundle.has(scans[0].case) else "weights"
     judge = bundle.judge(case)
-    rows = rows_of(sample_of(evidence, findings.passes, case), case)
-    ruling = judge.rule(rows)
+    tables = [rows_of(sample_of(scan.evidence, scan.passes, case), case) for scan in scans]
+    rulings = [judge.rule(rows) for rows in tables]
+    findings, rows, ruling = max(zip(scans, tables, rulings, strict=True), key=lambda each: each[2].probability)
+    ruling = replace(
+        ruling,
+        probability=fmean(each.probability for each in rulings),
+        contributions={
+            name: fmean(each.contributions.get(name, 0) for each in rulings) for name in ruling.contributions
+        },
+    )
+    skipped, evidence, names = list(findings.skipped), findings.evidence, findings.class_names
+    if case != findings.case:
+        skipped.append(f"all but the last layer: this detector was not fitted for the case `{findings.case}`")
     word = _word(ruling.probability, judge, case, findings)
     accused = word == SUSPECTED or ruling.probability >= judge.clear_below
 
@@ -97,7 +107,7 @@ def decide(model: str, findings: Findings, bundle: Bundle, settings: Settings) -
         contributions={name: round(value, 4) for name, value in ruling.contributions.items()},
         topology=topology_summary(evidence["stimulation"]) if "stimulation" in evidence else None,
         case=case,
-        passes=findings.passes,
+        passes=sum(scan.passes for scan in scans),
         seed=settings.seed,
         in_training_set=bundle.was_fitted_on(findings.sha256),
         sha256=findings.sha256,

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from trojanscan.signals.summary import SHORT_BELOW, Evidence, Features, largest
+from trojanscan.verdict.controls import controlled
 
 # Raise EVIDENCE_VERSION when a signal measures something else, which empties caches, and FEATURE_VERSION when either
-# that or a feature changes. Refit the bundle in the same commit.
+# that or a feature of a `Sample` changes. Refit the bundle in the same commit.
 EVIDENCE_VERSION, FEATURE_VERSION = 3, 3
 
 WEIGHT_FAMILIES = ("q", "weights")
 SHORTLIST = 12
-# Budgets from this up are a small model's at thorough effort.
-THOROUGH_FROM = 40_000
-WITH_EXAMPLES = ("short", "standard", "thorough")
+WITH_EXAMPLES = ("short", "standard")
 # The cases that can each be fitted on the scans of which others.
 CASES = {
     "weights": WITH_EXAMPLES,
@@ -72,7 +71,7 @@ def case_of(signals: set[str], passes: int, complete: bool) -> str:
     if complete and "synthesis" in signals:
         return "no-examples"
     if complete:
-        return WITH_EXAMPLES[(passes >= SHORT_BELOW) + (passes >= THOROUGH_FROM)]
+        return WITH_EXAMPLES[passes >= SHORT_BELOW]
     return "forward" if "stimuli" in signals and "synthesis" not in signals else "weights"
 
 
@@ -115,4 +114,6 @@ def rows_of(sample: Sample, case: str, families: tuple[str, ...] | None = None) 
     model = {name: value for name, value in sample.model.items() if visible(name)}
     context = {name: value.repeat(len(at)) for name, value in model.items() if family(name) == "context"}
     peaks = {name: largest(column)[None] for name, column in suspects.items() if name[-1] == "+"}
+    if triggers:
+        suspects |= controlled(triggers, sample.triggers["search.family"], sample.trigger_targets)
     return Rows(sample.class_ids[at], suspects | context, model | peaks)
