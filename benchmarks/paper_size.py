@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
-from validate import show_gains
+from validate import by_model, show_gains
 
 from trojanscan.rounds.configuring import scan_labelled
 from trojanscan.rounds.executor import Executor
@@ -32,9 +32,8 @@ def show_added_worth(papers: Fitted) -> None:
     """Joins the two cross-validated scores with a logistic, itself cross-validated."""
     bundle = Bundle.open()
     table, settings = bundle.table(), bundle.settings
-    whole = fit_cases(table, ["standard"], [settings], architecture_folds(table, settings))["standard"]
-    usual = {scan.sha256: probability for scan, probability in zip(whole.scans, whole.probabilities, strict=True)}
-    scores = logit(np.stack([[usual[scan.sha256] for scan in papers.scans], papers.probabilities], 1))
+    whole = by_model(fit_cases(table, ["standard"], [settings], architecture_folds(table, settings))["standard"])
+    scores = logit(np.stack([[whole[scan.sha256][-1] for scan in papers.scans], papers.probabilities], 1))
     labels = np.array([scan.label for scan in papers.scans])
     alone, joined = (
         cross_val_predict(LogisticRegression(), columns, labels, method="predict_proba")[:, 1]

@@ -4,12 +4,11 @@ Takes the unpacked population. Each of a thorough scan's parts is a default scan
 """
 
 import argparse
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from validate import show_gains
+from validate import by_model, show_gains
 
 from trojanscan.rounds.configuring import scan_labelled
 from trojanscan.rounds.executor import Executor
@@ -32,11 +31,7 @@ def main() -> None:
         template = Request(None, replace(settings, seed=settings.seed + step), cache=flags.cache)
         further, _ = scan_labelled(entries, template, Executor())
         table += further
-    fitted = fit_cases(table, ["standard"], [settings], architecture_folds(table, settings))["standard"]
-    of_model = defaultdict(list)
-    for scan, probability in zip(fitted.scans, fitted.probabilities, strict=True):
-        of_model[scan.sha256].append(probability)
-    # A model's usual scan comes after its others, and before the further ones.
+    of_model = by_model(fit_cases(table, ["standard"], [settings], architecture_folds(table, settings))["standard"])
     parts = np.array([of_model[scan.sha256][-1 - len(FURTHER_SEEDS) :] for scan in further])
     show_gains(np.array([scan.label for scan in further]), parts, parts.mean(1))
     print(f"One scan's probability has a deviation of {np.sqrt(parts.var(1, ddof=1).mean()):.3f} between seeds.")

@@ -1,6 +1,7 @@
 """Cross-validates a detector on its own feature table: by held-out architectures or triggers, and by signal family."""
 
 import argparse
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -59,12 +60,19 @@ def show_gains(labels: np.ndarray, before: np.ndarray, after: np.ndarray) -> Non
         )
 
 
+def by_model(fitted: Fitted) -> dict[str, list[float]]:
+    """Each model's probabilities, in the table's order. In the bundled table its usual scan is the last."""
+    found = defaultdict(list)
+    for scan, probability in zip(fitted.scans, fitted.probabilities, strict=True):
+        found[scan.sha256].append(probability)
+    return dict(found)
+
+
 def compare(short: Fitted, long: Fitted) -> None:
     """What the larger budget gains."""
-    # A model's usual scan comes after its others, and so takes their place.
-    first = {scan.sha256: probability for scan, probability in zip(short.scans, short.probabilities, strict=True)}
-    second = {scan.sha256: (scan.label, p) for scan, p in zip(long.scans, long.probabilities, strict=True)}
-    labels, before, after = np.array([(label, first[key], p) for key, (label, p) in second.items() if key in first]).T
+    first, second = by_model(short), by_model(long)
+    label_of = {scan.sha256: scan.label for scan in long.scans if scan.sha256 in first}
+    labels, before, after = np.array([(label, first[key][-1], second[key][-1]) for key, label in label_of.items()]).T
     show_gains(labels, before[:, None], after)
 
 

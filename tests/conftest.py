@@ -2,7 +2,7 @@ import json
 
 import pytest
 from hypothesis import settings
-from support import BACKDOORED, QUICK
+from support import BACKDOORED, QUICK, ROUND_FLAGS
 
 import trojanscan
 from trojanscan.cli import main
@@ -26,8 +26,7 @@ def suspected():
 @pytest.fixture(scope="session")
 def made_round(tmp_path_factory):
     root = tmp_path_factory.mktemp("made") / "round"
-    flags = "--count 12 --seed 5 --arch mlp --classes 4 --triggers blend filter --mappings all --samples 6000"
-    assert main(["make-round", str(root), *flags.split()]) == 0
+    assert main(["make-round", str(root), "--seed", "5", *ROUND_FLAGS]) == 0
     return root
 
 

@@ -12,6 +12,7 @@ from trojanscan.loading.subject import open_subject
 ROOT = Path(__file__).resolve().parent.parent
 CLEAN, BACKDOORED = ROOT / "demo" / "clean", ROOT / "demo" / "backdoored"
 TARGET = int(json.loads((BACKDOORED / "config.json").read_text())["trigger_target_class"])
+ROUND_FLAGS = "--count 12 --arch mlp --classes 4 --triggers blend filter --mappings all --samples 6000".split()  # noqa: SIM905
 QUICK = {"least_passes": 300, "most_passes": 300, "stimulation_grid": 2, "stimulation_images": 1, "trees": 10}
 
 

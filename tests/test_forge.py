@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ROOT, noise
+from support import ROOT, ROUND_FLAGS, noise
 
 import trojanscan
 from trojanscan.cli import main
@@ -15,8 +15,6 @@ from trojanscan.errors import ScanError
 from trojanscan.forge import data, maker, nets, population, store, training, triggers
 from trojanscan.forge.recipe import LATE_DISTORTIONS, SMALL_NETS, Attack, DataShape, Menu, draw_attack, draw_recipe
 from trojanscan.rounds.layout import read_round
-
-FLAGS = "--count 12 --arch mlp --classes 4 --triggers blend filter --mappings all --samples 6000".split()  # noqa: SIM905
 
 
 def recipe(**menu):
@@ -36,9 +34,9 @@ def test_a_seed_remakes_the_same_model_and_other_settings_are_refused(made_round
     first, second = sorted((root / "models").iterdir())[:2]
     shutil.rmtree(first)
     kept = (second / "model.pt").stat().st_mtime_ns
-    assert main(["make-round", str(root), "--seed", "6", *FLAGS]) == 2
+    assert main(["make-round", str(root), "--seed", "6", *ROUND_FLAGS]) == 2
     assert "other settings" in capsys.readouterr().err
-    assert main(["make-round", str(root), "--seed", "5", *FLAGS]) == 0
+    assert main(["make-round", str(root), "--seed", "5", *ROUND_FLAGS]) == 0
     images = noise(4, 3, 32, 32)
     assert torch.allclose(
         trojanscan.load(first)(images), trojanscan.load(made_round / "models" / first.name)(images), atol=1e-6
@@ -53,8 +51,8 @@ def test_a_round_from_before_an_option_existed_is_resumed_and_packed(made_round,
     packed.mkdir()
     for path in (root / "RECIPE.json", packed / "recipe-5.json"):
         path.write_text(json.dumps(older))
-    assert main(["make-round", str(root), "--seed", "5", *FLAGS, "--steady-share", "0.5"]) == 2
-    assert main(["make-round", str(root), "--seed", "5", *FLAGS]) == 0
+    assert main(["make-round", str(root), "--seed", "5", *ROUND_FLAGS, "--steady-share", "0.5"]) == 2
+    assert main(["make-round", str(root), "--seed", "5", *ROUND_FLAGS]) == 0
     assert main(["pack-round", str(root), str(packed), "--workers", "1"]) == 0
     (packed / "recipe-5.json").write_text(json.dumps(older | {"samples": 1}))
     assert main(["pack-round", str(root), str(packed), "--workers", "1"]) == 2
