@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from sklearn import metrics as reference
-from support import CLEAN, ROOT
+from support import CLEAN, QUICK, ROOT
 
 import trojanscan
 from trojanscan.errors import ScanError
@@ -13,7 +13,7 @@ from trojanscan.rounds import metrics
 from trojanscan.rounds.configuring import configure, fit_and_write
 from trojanscan.rounds.executor import Executor
 from trojanscan.rounds.layout import read_round
-from trojanscan.scanning import Request, gather
+from trojanscan.scanning import Request, gather, run_for_training
 from trojanscan.settings import Settings
 from trojanscan.verdict import bundle
 from trojanscan.verdict.boosting import Bag, fit_scorer
@@ -181,6 +181,12 @@ def test_a_stored_tables_thorough_scans_still_teach(tmp_path):
     table = [replace(scan, sample=replace(scan.sample, case="thorough")) for scan in population(5)]
     (tmp_path / "table.npz").write_bytes(table_bytes(table))
     assert len(fit(read_table(tmp_path / "table.npz")).scans) == len(table)
+
+
+def test_a_cached_thorough_scan_still_teaches(tmp_path):
+    request = Request(CLEAN, Settings(**QUICK), cache=tmp_path)
+    replace(gather(request, 0), case="thorough").save(next(tmp_path.iterdir()))
+    assert run_for_training(request)[1].case == "standard"
 
 
 def test_a_detector_of_format_1_rules_as_it_did_when_it_was_written():

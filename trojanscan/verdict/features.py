@@ -75,6 +75,11 @@ def case_of(signals: set[str], passes: int, complete: bool) -> str:
     return "forward" if "stimuli" in signals and "synthesis" not in signals else "weights"
 
 
+def stored_case(name: str) -> str:
+    """Stored tables and cached scans may call their longest scans `thorough`."""
+    return "standard" if name == "thorough" else name
+
+
 def sample_of(evidence: dict[str, Evidence], passes: int, case: str) -> Sample:
     from trojanscan.signals.registry import FEATURES
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trojanscan.files import replacing
 from trojanscan.signals.summary import Evidence
+from trojanscan.verdict.features import stored_case
 
 
 @dataclass(frozen=True)
@@ -40,4 +41,5 @@ class Findings:
                 signal, _, key = name.partition("/")
                 if key:
                     evidence.setdefault(signal, {})[key] = saved[name]
-            return cls(**json.loads(str(saved["facts"])) | {"evidence": evidence})
+            facts = json.loads(str(saved["facts"]))
+        return cls(**facts | {"evidence": evidence, "case": stored_case(facts["case"])})

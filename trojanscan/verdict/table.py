@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trojanscan.verdict.features import Sample
+from trojanscan.verdict.features import Sample, stored_case
 
 LEVELS = ("model", "classes", "triggers")
 
@@ -51,8 +51,10 @@ def read_table(path: Path) -> list[Labelled]:
         for names, length in zip(header["layouts"][layout], (1, len(class_ids), len(trigger_targets)), strict=True):
             block = values[start : (start := start + len(names) * length)].reshape(len(names), length)
             levels.append(dict(zip(names, block, strict=True)))
-        case = "standard" if case == "thorough" else case  # stored tables may name their longest scans so
-        sample = Sample(case, levels[0], np.array(class_ids), levels[1], np.array(trigger_targets, int), levels[2])
+        model, classes, triggers = levels
+        sample = Sample(
+            stored_case(case), model, np.array(class_ids), classes, np.array(trigger_targets, int), triggers
+        )
         targets = None if scan["targets"] is None else tuple(scan["targets"])
         table.append(Labelled(**scan | {"sample": sample, "targets": targets}))
     return table
