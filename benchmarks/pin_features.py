@@ -1,4 +1,4 @@
-"""Rewrites tests/pinned_features.json. Run it only for a new demo model, or after raising FEATURE_VERSION."""
+"""Rewrites tests/pinned_features.json. Run it only for a new demo model, a new feature or a new FEATURE_VERSION."""
 
 import json
 from pathlib import Path

@@ -19,10 +19,11 @@ ABLATIONS = {
     **{name: (name,) for name in FORWARD},
     "scouting": ("scouting",),
     "search": ("search",),
+    "all but the stand-in": (*FORWARD, "scouting", "search"),
     "both papers": PAPERS,
     "all but scouting and search": FORWARD,
-    "all but topology and graph": (*set(FORWARD) - {"topology", "graph"}, "scouting", "search"),
-    "all but norms and scouting": (*set(FORWARD) - {"norms"}, "search"),
+    "all but topology and graph": (*set(FORWARD) - {"topology", "graph"}, "scouting", "search", "looks"),
+    "all but norms and scouting": (*set(FORWARD) - {"norms"}, "search", "looks"),
     "all": None,
 }
 

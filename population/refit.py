@@ -33,6 +33,8 @@ LARGE, INDEX = HERE / "large", HERE / "large" / "index.json"
 # Only the reports need these.
 PICTURES = ("rows", "images", "image")
 FOLDING_WHOLLY = ("plain", "residual", "bottleneck", "mobile")
+# Version 4 only adds measures, which count as not taken in evidence of version 3.
+COMPARABLE_EVIDENCE = {3, 4}
 
 
 def record(root: Path, template: Request, index: dict[str, dict]) -> None:
@@ -59,7 +61,7 @@ def record(root: Path, template: Request, index: dict[str, dict]) -> None:
 def recorded(index: dict[str, dict]) -> list[Labelled]:
     table = []
     for name, facts in index.items():
-        if facts.pop("evidence_version") != EVIDENCE_VERSION:
+        if not {facts.pop("evidence_version"), EVIDENCE_VERSION} <= COMPARABLE_EVIDENCE:
             sys.exit(f"{name} is from other signals: make its round again and give it with --large")
         findings = Findings.load(LARGE / name)
         sample = sample_of(findings.evidence, findings.passes, findings.case)

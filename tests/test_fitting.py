@@ -118,6 +118,18 @@ def test_a_folds_own_labels_cannot_reach_its_probabilities():
     assert np.array_equal(fit(table, folds).probabilities[held], fit(lies, folds).probabilities[held])
 
 
+def test_a_short_scan_teaches_the_standard_judge_only_where_its_model_has_no_standard_scan():
+    def fitted(table):
+        return fit_cases(table, ["short", "standard"], [SETTINGS], stratified_folds(table, SETTINGS))
+
+    short = [replace(scan, sample=replace(scan.sample, case="short")) for scan in population(1)[::2]]
+    mixed = population(5)[:120:2] + short[60:]
+    alone, beside = fitted(mixed), fitted(mixed + short[:60])
+    assert np.array_equal(alone["standard"].probabilities, beside["standard"].probabilities)
+    assert alone["standard"].judge.suspects is alone["short"].judge.suspects
+    assert beside["short"].judge.suspects.mean != pytest.approx(beside["standard"].judge.suspects.mean)
+
+
 def test_architecture_folds_keep_each_architecture_whole():
     table = Bundle.open().table()
     folds = architecture_folds(table, Settings())
@@ -181,6 +193,18 @@ def test_a_stored_tables_thorough_scans_still_teach(tmp_path):
     table = [replace(scan, sample=replace(scan.sample, case="thorough")) for scan in population(5)]
     (tmp_path / "table.npz").write_bytes(table_bytes(table))
     assert len(fit(read_table(tmp_path / "table.npz")).scans) == len(table)
+
+
+@pytest.mark.parametrize("newer_first", [False, True])
+def test_a_stored_table_teaches_beside_scans_with_features_that_it_lacks(newer_first):
+    def extended(scan):
+        target = np.isin(np.arange(5), scan.targets).astype(np.float16)
+        return replace(scan, sample=replace(scan.sample, classes=scan.sample.classes | {"idle.added+": target}))
+
+    older, newer = population(2)[:80], list(map(extended, population(2)[80:]))
+    fitted = fit(newer + older if newer_first else older + newer)
+    assert len(fitted.scans) == 160
+    assert set(list(fitted.judge.suspects.importances)[:2]) == {"idle.added+", "q.mean+"}
 
 
 def test_a_cached_thorough_scan_still_teaches(tmp_path):

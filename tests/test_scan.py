@@ -17,6 +17,7 @@ from trojanscan.verdict.features import FEATURE_VERSION
 def test_the_backdoored_demo_is_suspected_and_its_trigger_can_be_saved_and_applied(suspected, tmp_path):
     assert (suspected.verdict, suspected.suspect_class) == ("backdoor-suspected", TARGET)
     assert len(suspected.reasons) == 3
+    assert suspected.contributions["looks"] > 0
     assert not suspected.in_training_set
     suspected.trigger.save(tmp_path / "trigger.json")
     images, labels = demo_examples()
@@ -25,7 +26,7 @@ def test_the_backdoored_demo_is_suspected_and_its_trigger_can_be_saved_and_appli
 
 
 def test_the_demo_features_are_pinned(suspected):
-    """If this fails: raise FEATURE_VERSION, refit the bundle, and run benchmarks/pin_features.py."""
+    """If this fails, follow "Adding a signal" in docs/architecture.md."""
     pinned = json.loads((ROOT / "tests" / "pinned_features.json").read_text())
     clean = trojanscan.scan(CLEAN)
     assert clean.verdict == "no-backdoor-found"

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trojanscan.signals.residue import WORTH_IN_MARGIN
-
 Table = TypeVar("Table", Tensor, np.ndarray)
+# What full agreement with the batch norms' residue is worth when triggers are ranked by their margin.
+WORTH_IN_MARGIN = 2.0
 
 
 @dataclass

@@ -7,8 +7,6 @@ from torch import Tensor
 
 # Directions along which the known rows vary by less than this are not taken off.
 SLACK = 0.08
-# What full agreement is worth when triggers are ranked by their margin.
-WORTH_IN_MARGIN = 2.0
 
 
 class Measures(NamedTuple):

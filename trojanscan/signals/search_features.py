@@ -5,6 +5,7 @@ import numpy as np
 from trojanscan.signals.idle import OF_A_TRIGGER
 from trojanscan.signals.norms import VIEWS
 from trojanscan.signals.residue import Measures
+from trojanscan.signals.stand_in import FORESEEN
 from trojanscan.signals.summary import Evidence, Features, ahead, largest, standing
 
 FAMILY_ORDER = ("specks", "patch", "sticker", "filter", "blend")
@@ -21,6 +22,12 @@ POOLED = (
     "on_target+",
     "first_standing+",
 )
+# What the trial measures on behalf of other signal families, and which way is suspect.
+BORROWED = {
+    "norms": (tuple(f"{view}_{name}" for view in VIEWS for name in Measures._fields), "+"),
+    "idle": (OF_A_TRIGGER, "+"),
+    "looks": (FORESEEN, "-"),
+}
 
 
 def tracks(evidence: Evidence) -> dict[tuple[str, str], Evidence]:
@@ -93,11 +100,10 @@ def features(evidence: Evidence) -> Features:
     # The other triggers of its kind are the control for a trigger's spanning tree.
     found.triggers["topology.trigger_tree"] = np.concatenate([ahead(track["tree"]) for track in records.values()])
 
-    borrowed = {"norms": [f"{view}_{name}" for view in VIEWS for name in Measures._fields], "idle": OF_A_TRIGGER}
-    for family, names in borrowed.items():
+    for family, (names, direction) in BORROWED.items():
         for name in names:
             column = [track.get(name, np.full(len(track["targets"]), np.nan)) for track in records.values()]
-            found.triggers[f"{family}.{name}+"] = np.concatenate(column).astype(float)
+            found.triggers[f"{family}.{name}{direction}"] = np.concatenate(column).astype(float)
 
     def by_class(values: np.ndarray) -> np.ndarray:
         column = np.full(classes, np.nan)

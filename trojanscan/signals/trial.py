@@ -1,7 +1,8 @@
 """Puts found triggers on trial, on images that they were not fitted to.
 
 Any classifier can be fooled. What marks a planted trigger is that it survives being weakened and moved, that it
-carries over to other classes, and that it works through activations which no clean image reaches.
+carries over to other classes, that it works through activations which no clean image reaches, and that it does not
+simply make the image look like its target.
 """
 
 import numpy as np
@@ -13,8 +14,9 @@ from trojanscan.signals.bench import Bench, may_carry
 from trojanscan.signals.families import Family
 from trojanscan.signals.homology import correlate, spanning_tree, varying
 from trojanscan.signals.idle import IdleGain, head_rows
+from trojanscan.signals.leads import steered
 from trojanscan.signals.probe import Response
-from trojanscan.signals.residue import WORTH_IN_MARGIN
+from trojanscan.signals.stand_in import StandIn
 from trojanscan.signals.summary import SHORT_BELOW
 
 Record = dict[str, Tensor]
@@ -31,6 +33,7 @@ class Trial:
         self.ceilings = clean.peaks.amax(0)
         self.mean_spread, self.peak_spread = self._spread(clean.means), self._spread(clean.peaks)
         self.idle_gain = None if (rows := head_rows(bench)) is None else IdleGain(bench, rows)
+        self.stand_in = StandIn(bench)
         self.neurons = bench.uniform(sum(self.widths)).argsort()[:GRAPH_NEURONS]
 
     def _spread(self, values: Tensor) -> Tensor:
@@ -74,7 +77,7 @@ class Trial:
         if family.local:  # only a local trigger drives activations out of range
             capped = self.probe.capped_logits(own, self.ceilings)
             oddness += 0.7 * (self._margins(response.logits, targets) - self._margins(capped, targets))[:, 0]
-        return oddness + WORTH_IN_MARGIN * bench.guide.agreement(response.moments) if bench.guide else oddness
+        return steered(oddness[:, None], bench.guide.agreement(response.moments))[:, 0] if bench.guide else oddness
 
     def judge(self, family: Family, rows: Tensor, sources: Tensor, targets: Tensor) -> Record:
         bench, check = self.bench, self.bench.check
@@ -105,7 +108,7 @@ class Trial:
             record["others"] = self._margin_on(family.paint(rows, check.images[others]), targets)
             record["others_clean"] = self._clean_margin(others, targets)
         record |= self._on_the_target(family, rows, targets, painted - clean, check.labels[shown])
-        record |= self._inside(full, half, shown, targets)
+        record |= self._inside(full, half, shown, targets) | self.stand_in.foresee(clean, painted, targets)
         for view, residue in bench.residues.items():
             measures = residue.compare(full.moments.unflatten(0, shown.shape).mean(1))
             record |= {f"{view}_{name}": values for name, values in measures._asdict().items()}

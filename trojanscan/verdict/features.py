@@ -1,6 +1,6 @@
 """One scan's features, and the rows that the judge reads from them. Fitting and scanning share this path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +8,9 @@ import numpy as np
 from trojanscan.signals.summary import SHORT_BELOW, Evidence, Features, largest
 from trojanscan.verdict.controls import controlled
 
-# Raise EVIDENCE_VERSION when a signal measures something else, which empties caches, and FEATURE_VERSION when either
-# that or a feature of a `Sample` changes. Refit the bundle in the same commit.
-EVIDENCE_VERSION, FEATURE_VERSION = 3, 3
+# Raise EVIDENCE_VERSION when a signal measures more or something else, which empties caches. FEATURE_VERSION rises only
+# when a feature changes its meaning or goes, which locks out every stored detector.
+EVIDENCE_VERSION, FEATURE_VERSION = 4, 3
 
 WEIGHT_FAMILIES = ("q", "weights")
 SHORTLIST = 12
@@ -122,3 +122,18 @@ def rows_of(sample: Sample, case: str, families: tuple[str, ...] | None = None) 
     if triggers:
         suspects |= controlled(triggers, sample.triggers["search.family"], sample.trigger_targets)
     return Rows(sample.class_ids[at], suspects | context, model | peaks)
+
+
+def aligned(scans: Sequence[Rows]) -> list[Rows]:
+    """The same columns for all. A stored table lacks the features added since, which count as not measured."""
+
+    def filled(parts: list[Columns], lengths: list[int]) -> list[Columns]:
+        names = dict.fromkeys(name for part in parts for name in part)
+        return [
+            dict.fromkeys(names, np.full(length, np.nan, np.float16)) | part
+            for part, length in zip(parts, lengths, strict=True)
+        ]
+
+    accused = [rows.accused for rows in scans]
+    suspects = filled([rows.suspects for rows in scans], list(map(len, accused)))
+    return list(map(Rows, accused, suspects, filled([rows.model for rows in scans], [1] * len(scans))))

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from trojanscan.rounds.metrics import cross_entropies
 from trojanscan.settings import Settings
 from trojanscan.verdict.boosting import Bag, fit_scorer, stack
-from trojanscan.verdict.features import CASES, Rows, rows_of
+from trojanscan.verdict.features import CASES, Rows, aligned, rows_of
 from trojanscan.verdict.judge import Calibration, Judge, Scorer, pooled
 from trojanscan.verdict.table import Labelled
 
@@ -102,6 +102,15 @@ def _choose(options: list[_Folds], own: np.ndarray, without: frozenset[int]) -> 
     return min(results, key=lambda result: result[0])[1:]
 
 
+def _teachers(table: Sequence[Labelled], case: str) -> list[Labelled]:
+    """A model's short scan is a noisier copy of its standard one, and only blurs the standard judge."""
+    scans = [scan for scan in table if scan.sample.case in CASES[case]]
+    if case == "weights":
+        return list({scan.sha256: scan for scan in scans}.values())
+    scanned = {scan.sha256 for scan in scans if scan.sample.case == case == "standard"}
+    return [scan for scan in scans if scan.sample.case == case or scan.sha256 not in scanned]
+
+
 def fit_cases(
     table: Sequence[Labelled],
     cases: Sequence[str],
@@ -109,19 +118,17 @@ def fit_cases(
     fold_of: dict[str, int],
     families: tuple[str, ...] | None = None,
 ) -> dict[str, Fitted]:
-    """A judge for each case that the models with a fold can teach. Cases with the same features share trees."""
+    """A judge for each case that the models with a fold can teach. Cases with the same rows share trees."""
     fitted: dict[str, Fitted] = {}
     shared: dict[object, list[_Folds]] = {}
     for case in cases:
-        scans = [scan for scan in table if scan.sample.case in CASES[case] and scan.sha256 in fold_of]
-        if case == "weights":
-            scans = list({scan.sha256: scan for scan in scans}.values())
+        scans = [scan for scan in _teachers(table, case) if scan.sha256 in fold_of]
         labels, folds = np.array([scan.label for scan in scans]), np.array([fold_of[scan.sha256] for scan in scans])
         if min(len(set(folds[labels == label])) for label in (0, 1)) < 2 or len(set(folds)) < 3:
             continue
-        key = CASES[case] if case in CASES[case] else case
+        key = (CASES[case], len(scans)) if case in CASES[case] else case
         if key not in shared:
-            rows = [rows_of(scan.sample, case, families) for scan in scans]
+            rows = aligned([rows_of(scan.sample, case, families) for scan in scans])
             shared[key] = [_Folds(scans, rows, folds, settings) for settings in candidates]
         own = np.array([scan.sample.case == case for scan in scans])
         judged = own if own.any() else ~own

@@ -44,6 +44,10 @@ GENERAL = {
         "random stickers, filters or noise push images towards {0} more than towards others",
         "random stickers, filters and noise do not single out a class",
     ),
+    "looks": (
+        "the best trigger for {0} does not give images that class's own colours or shapes",
+        "the best trigger works in part by giving images its target's own colours or shapes",
+    ),
     "synthesis": ("{0} is unusually easy to reach from noise", "no class is unusually easy to reach from noise"),
 }
 
