@@ -21,7 +21,7 @@ ABLATIONS = {
     "search": ("search",),
     "all but the stand-in": (*FORWARD, "scouting", "search"),
     "both papers": PAPERS,
-    "all but scouting and search": FORWARD,
+    "all but scouting, search and the stand-in": FORWARD,
     "all but topology and graph": (*set(FORWARD) - {"topology", "graph"}, "scouting", "search", "looks"),
     "all but norms and scouting": (*set(FORWARD) - {"norms"}, "search", "looks"),
     "all": None,
