@@ -15,15 +15,20 @@ from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigg
 
 PAPERS = ("q", "logits", "topology", "graph")
 FORWARD = (*PAPERS, "weights", "idle", "pairs", "norms", "stimuli")
+EVERY_FAMILY = (*FORWARD, "scouting", "search", "looks")
+
+
+def all_but(*names: str) -> tuple[str, ...]:
+    return tuple(name for name in EVERY_FAMILY if name not in names)
+
+
 ABLATIONS = {
-    **{name: (name,) for name in FORWARD},
-    "scouting": ("scouting",),
-    "search": ("search",),
-    "all but the stand-in": (*FORWARD, "scouting", "search"),
+    **{name: (name,) for name in all_but("looks")},
+    "all but the stand-in": all_but("looks"),
     "both papers": PAPERS,
     "all but scouting, search and the stand-in": FORWARD,
-    "all but topology and graph": (*set(FORWARD) - {"topology", "graph"}, "scouting", "search", "looks"),
-    "all but norms and scouting": (*set(FORWARD) - {"norms"}, "search", "looks"),
+    "all but topology and graph": all_but("topology", "graph"),
+    "all but norms and scouting": all_but("norms", "scouting"),
     "all": None,
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojanscan.signals.bench import Bench
+from trojanscan.signals.residue import Subspace
 
 # The sides of the grids that an image is averaged on, the finest first.
 GRIDS = (16, 8, 4, 2, 1)
@@ -33,16 +34,20 @@ def _looks(images: Tensor) -> Tensor:
     return torch.stack([plain, (plain - mean * flat) / (deviation + LEAST_CONTRAST)])
 
 
+def _ridge(look: Tensor, logits: Tensor) -> Tensor:
+    """A row of weights for each class. The penalty is an example's mean squared distance from the centre."""
+    look = look - look.mean(0)
+    varied = Subspace(look, float(look.square().sum(1).mean()) + 1e-9)
+    return (varied.mixing @ (logits - logits.mean(0))).T.float() @ varied.basis
+
+
 class StandIn:
     """A ridge regression from each look of the examples to the model's logits on them."""
 
     def __init__(self, bench: Bench) -> None:
-        looks, logits = _looks(bench.images).double(), bench.clean.logits.double() / bench.scale
-        looks, logits = looks - looks.mean(1, keepdim=True), logits - logits.mean(1, keepdim=True)
-        gram = looks @ looks.mT
-        lengths = gram.diagonal(dim1=1, dim2=2)
-        lengths += lengths.mean(1, keepdim=True) + 1e-9
-        self.weights = (torch.linalg.solve(gram, logits - logits.mean(0)).mT @ looks).float()
+        logits = bench.clean.logits.double() / bench.scale
+        logits = logits - logits.mean(1, keepdim=True)
+        self.weights = torch.stack([_ridge(look.double(), logits) for look in _looks(bench.images)])
 
     def foresee(self, clean: Tensor, painted: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """What each trigger should gain its target, on a compressed scale. Images are (trigger, image, ...)."""

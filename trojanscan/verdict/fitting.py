@@ -107,8 +107,10 @@ def _teachers(table: Sequence[Labelled], case: str) -> list[Labelled]:
     scans = [scan for scan in table if scan.sample.case in CASES[case]]
     if case == "weights":
         return list({scan.sha256: scan for scan in scans}.values())
-    scanned = {scan.sha256 for scan in scans if scan.sample.case == case == "standard"}
-    return [scan for scan in scans if scan.sample.case == case or scan.sha256 not in scanned]
+    if case == "standard":
+        scanned = {scan.sha256 for scan in scans if scan.sample.case == case}
+        return [scan for scan in scans if scan.sample.case == case or scan.sha256 not in scanned]
+    return scans
 
 
 def fit_cases(
