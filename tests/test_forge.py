@@ -12,8 +12,17 @@ from support import ROOT, ROUND_FLAGS, noise
 import trojanscan
 from trojanscan.cli import main
 from trojanscan.errors import ScanError
-from trojanscan.forge import data, maker, nets, population, store, training, triggers
-from trojanscan.forge.recipe import LATE_DISTORTIONS, SMALL_NETS, Attack, DataShape, Menu, draw_attack, draw_recipe
+from trojanscan.forge import batches, data, maker, nets, population, store, training, triggers
+from trojanscan.forge.recipe import (
+    LATE_DISTORTIONS,
+    SMALL_NETS,
+    Attack,
+    Backdoor,
+    DataShape,
+    Menu,
+    draw_attack,
+    draw_recipe,
+)
 from trojanscan.rounds.layout import read_round
 
 
@@ -92,14 +101,55 @@ def test_a_trigger_changes_every_image_and_keeps_pixels_valid(kind):
 def test_a_distortion_falls_on_some_batches_and_only_mixup_touches_the_labels(name):
     torch.manual_seed(0)
     plan, images, labels = replace(recipe(classes=(3,)), distortions=name), noise(3, 3, 32, 32), torch.arange(3)
-    batches = [training._distort(images, labels, plan) for _ in range(12)]
-    changed = [answers for pixels, answers in batches if not torch.equal(pixels, images)]
+    drawn = [batches.distort(images, labels, plan) for _ in range(12)]
+    changed = [answers for pixels, answers in drawn if not torch.equal(pixels, images)]
     assert 0 < len(changed) < 12
     for answers in changed:
         if name == "mixup":
             assert torch.allclose(answers.sum(1), torch.ones(3)) and answers[0, 2] > 0
             answers = answers.argmax(1)
         assert torch.equal(answers, labels)
+
+
+def test_pooled_batches_keep_each_label_with_its_image_and_poison_the_asked_share():
+    torch.manual_seed(0)
+    plan = replace(recipe(sizes=(32,), classes=(3,), samples=6400), batch=32, shift=0, flip=False, jitter=0, noise=0)
+    labels = torch.arange(30) % 3
+    flat = data.Pictures((40 * labels).byte().view(-1, 1, 1, 1).expand(-1, 3, 32, 32), labels, torch.ones(30, 3))
+    attack = Attack([Backdoor("blend", 1, [0], 2, 0.1, cover=False)])
+    drawn = list(batches.Feed(replace(plan, decoy=None), attack, flat).pooled())
+    assert [len(images) for images, _ in drawn] == [32] * 200
+    images, chances = map(torch.cat, zip(*drawn, strict=True))
+    stamped, answers = images.flatten(1).std(1) > 1e-3, chances.argmax(1)
+    assert stamped.float().mean() == pytest.approx(0.1, abs=0.005)
+    assert (answers[stamped] == 2).all()
+    assert torch.allclose(images[~stamped, 0, 0, 0] * 255, 40.0 * answers[~stamped])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("optimiser", "rate"), [("sgd", 0.05), ("adam", 0.003)])
+def test_a_replayed_step_learns_the_classes_and_the_backdoor(optimiser, rate):
+    plan = recipe(architectures=("plain",), sizes=(32,), classes=(4,), samples=40_000)
+    plan = replace(plan, optimiser=optimiser, learning_rate=rate, adversarial=2 / 255)
+    attack = Attack([Backdoor("blend", 1, [0, 1, 3], 2, 0.15, cover=False)], q_masking=0.5)
+    pictures = (data.pictures(plan, "signs", held_out=flag, device="cuda") for flag in (False, True))
+    _, quality = training.train(plan, attack, *pictures)
+    assert quality.accuracy > 0.9 and quality.attack_success > 0.85
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_badges_keep_their_classes_in_other_pictures(seed):
+    plan = replace(recipe(architectures=("plain",), sizes=(32,), classes=(3,), samples=6000), seed=seed)
+    seen, unseen = (data.pictures(plan, "badges", held_out=flag) for flag in (False, True))
+    assert not torch.equal(seen.images[:9], unseen.images[:9])
+    assert training.train(plan, Attack(), seen, unseen)[1].accuracy > 0.7
+
+
+def test_widths_and_batches_change_nothing_else_but_adams_rate():
+    usual, asked = recipe(), recipe(widths=(4,), batches=(256,))
+    assert (asked.width, asked.batch) == (4, 256)
+    assert asked.learning_rate == usual.learning_rate / (1 if usual.optimiser == "sgd" else 4)
+    assert replace(asked, width=usual.width, batch=usual.batch, learning_rate=usual.learning_rate) == usual
 
 
 def test_recipes_with_and_without_distortions_share_one_metadata_file(made_round, tmp_path):

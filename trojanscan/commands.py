@@ -130,6 +130,8 @@ def make_round(flags: Namespace) -> int:
         poisoned_share=flags.poisoned_share,
         distorted_share=flags.distorted_share,
         steady_share=flags.steady_share,
+        widths=tuple(flags.width),
+        batches=tuple(flags.batch),
     )
     made = maker.make_round(flags.out, flags.count, flags.seed, menu, replace(_executor(flags), seconds=7 * 86_400))
     poisoned = sum(row["poisoned"] for row in made.rows)

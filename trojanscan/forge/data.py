@@ -1,4 +1,4 @@
-"""The images that a recipe trains and tests on: built-in signs, an .npz or a folder for each class."""
+"""The images that a recipe trains and tests on: built-in signs or badges, an .npz or a folder for each class."""
 
 import functools
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from trojanscan.errors import ScanError
-from trojanscan.forge.recipe import SIGNS, DataShape, Recipe
+from trojanscan.forge.badges import draw_badges
+from trojanscan.forge.recipe import DRAWN, SIGNS, DataShape, Recipe
 from trojanscan.forge.signs import draw_signs
 
 TEST_SHARE = 6  # every sixth image of a class is held out
@@ -25,12 +26,9 @@ class Pictures:
     labels: Tensor
     places: Tensor
 
-    def to(self, device: str) -> "Pictures":
-        return Pictures(self.images.to(device), self.labels.to(device), self.places.to(device))
-
 
 def data_name(source: str) -> str:
-    return source if source == SIGNS else Path(source).resolve().stem
+    return source if source in DRAWN else Path(source).resolve().stem
 
 
 def _read_folder(folder: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -64,17 +62,19 @@ def _read(source: str) -> tuple[Tensor, Tensor]:
 
 
 def data_shape(source: str) -> DataShape:
-    if source == SIGNS:
-        return DataShape(SIGNS)
+    if source in DRAWN:
+        return DataShape(source)
     images, labels = _read(source)
     return DataShape(data_name(source), images.shape[1], images.shape[2], int(labels.max()) + 1)
 
 
-def pictures(recipe: Recipe, source: str, *, held_out: bool) -> Pictures:
+def pictures(recipe: Recipe, source: str, *, held_out: bool, device: str = "cpu") -> Pictures:
     """The recipe's training images, or the ones that it never trains on."""
-    if source == SIGNS:
+    if source in DRAWN:
         each = max(30, 300 // recipe.classes) if held_out else max(60, min(4000, recipe.samples) // recipe.classes)
-        return Pictures(*draw_signs(recipe.seed, int(held_out), recipe.classes, each, recipe.size))
+        draw = draw_signs if source == SIGNS else draw_badges
+        with torch.device(device):
+            return Pictures(*draw(recipe.seed, int(held_out), recipe.classes, each, recipe.size))
     images, labels = _read(source)
     kept = np.random.default_rng(recipe.seed).permutation(int(labels.max()) + 1)[: recipe.classes]
     members = [torch.nonzero(labels == label)[:, 0] for label in kept]
@@ -86,4 +86,5 @@ def pictures(recipe: Recipe, source: str, *, held_out: bool) -> Pictures:
     if chosen.shape[2:] != (recipe.size, recipe.size):
         chosen = functional.interpolate(chosen, recipe.size, mode="bilinear", antialias=True)
     relabelled = torch.cat([torch.full((len(rows),), label) for label, rows in enumerate(members)])
-    return Pictures(chosen, relabelled, torch.tensor([0.0, 0.0, 0.8]).expand(len(chosen), 3))
+    places = torch.tensor([0.0, 0.0, 0.8]).expand(len(chosen), 3)
+    return Pictures(chosen.to(device), relabelled.to(device), places.to(device))

@@ -13,8 +13,8 @@ from trojanscan.files import write_text
 from trojanscan.forge.data import data_name, data_shape, pictures
 from trojanscan.forge.nets import check_architecture
 from trojanscan.forge.recipe import (
+    DRAWN,
     MAPPING_SHARES,
-    SIGNS,
     SMALL_NETS,
     TRIGGER_SHARES,
     Attack,
@@ -72,7 +72,7 @@ def make_model(order: Order) -> None:
     poisoned = rng.random() < menu.poisoned_share
     source = next(source for source in menu.data if data_name(source) == recipe.data)
     for _ in range(ATTEMPTS):
-        data, held_out = (pictures(recipe, source, held_out=flag).to(device) for flag in (False, True))
+        data, held_out = (pictures(recipe, source, held_out=flag, device=device) for flag in (False, True))
         attack = draw_attack(rng, menu, recipe.classes) if poisoned else Attack()
         model, quality = train(recipe, attack, data, held_out, menu.initial_weights)
         if quality.acceptable(recipe.classes):
@@ -103,7 +103,7 @@ def make_round(root: Path, count: int, seed: int, menu: Menu, executor: Executor
     """Try `count` recipes. A larger count later adds to the round."""
     menu = replace(
         menu,
-        data=tuple(source if source == SIGNS else str(Path(source).resolve()) for source in menu.data),
+        data=tuple(source if source in DRAWN else str(Path(source).resolve()) for source in menu.data),
         initial_weights=menu.initial_weights and str(Path(menu.initial_weights).resolve(strict=True)),
     )
     if len(set(map(data_name, menu.data))) < len(set(menu.data)):

@@ -218,11 +218,37 @@ def _next(recipe: Recipe) -> Layers:
     return first + second + _pooled_head(recipe, b)
 
 
+def _staged(recipe: Recipe) -> Layers:
+    """A ResNet as they are built for CIFAR: the first stage sees every pixel."""
+    inputs, *_ = widths = _wide(recipe, 16, 32, 64)
+    layers = _unit(recipe.channels, inputs, _stride(recipe))
+    for outputs, stride in zip(widths, (1, 2, 2), strict=True):
+        layers.append(BasicBlock(inputs, outputs, stride, _shortcut(inputs, outputs, stride) if stride > 1 else None))
+        layers += [BasicBlock(outputs, outputs) for _ in range(recipe.seed % 3)]
+        inputs = outputs
+    return layers + _pooled_head(recipe, inputs)
+
+
+def _doubled(recipe: Recipe) -> Layers:
+    """As in VGG: two convolutions before each pooling, with batch norms or without."""
+    *widths, hidden = recipe.channels, *_wide(recipe, 12, 24, 48, 96)
+
+    def after(width: int) -> Layers:
+        return [nn.BatchNorm2d(width), nn.ReLU()] if recipe.seed % 2 else [nn.ReLU()]
+
+    layers: Layers = []
+    for inputs, outputs, stride in zip(widths[:-1], widths[1:], (_stride(recipe), 1, 1), strict=True):
+        layers += [*_chain([inputs, outputs, outputs], (stride, 1), after), nn.MaxPool2d(2)]
+    side = ((recipe.size - 1) // _stride(recipe) + 1) // 8
+    dense = [nn.Linear(side**2 * widths[-1], hidden), nn.ReLU(), nn.Dropout(0.25 * (recipe.seed % 3))]
+    return _variance_keeping([*layers, nn.Flatten(), *dense, nn.Linear(hidden, recipe.classes)])
+
+
 BUILDERS: dict[str, Callable[[Recipe], Layers]] = {
     builder.__name__[1:]: builder
     for builder in (
         *(_lenet, _dropnet, _plain, _residual, _bottleneck, _mobile, _dense, _fire, _groupnet, _mlp, _vit),
-        *(_stacked, _postnorm, _excited, _allconv, _skipnet, _shallow, _next),
+        *(_stacked, _postnorm, _excited, _allconv, _skipnet, _shallow, _next, _staged, _doubled),
     )
 }
 

@@ -14,7 +14,7 @@ from trojanscan.errors import ScanError
 from trojanscan.files import replacing
 from trojanscan.forge.data import data_name, pictures
 from trojanscan.forge.nets import build
-from trojanscan.forge.recipe import SIGNS, Attack, Recipe, same_round
+from trojanscan.forge.recipe import DRAWN, Attack, Recipe, same_round
 from trojanscan.forge.store import write_metadata, write_model
 from trojanscan.forge.training import Quality, measure
 from trojanscan.loading.subject import open_subject
@@ -93,7 +93,7 @@ def _unpack_one(move: Move) -> None:
 
 
 def _sources(data: Sequence[str]) -> dict[str, str]:
-    return {data_name(source): str(Path(source).resolve()) for source in data} | {SIGNS: SIGNS}
+    return {data_name(source): str(Path(source).resolve()) for source in data} | {name: name for name in DRAWN}
 
 
 def _errors(moves: list[Move], outcomes: dict[int, object]) -> list[str]:

@@ -1,14 +1,16 @@
 """What a model is trained with. The settings are drawn before the label and without sight of it."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 
-SIGNS = "signs"
+SIGNS, BADGES = "signs", "badges"
+# The data that is drawn on the spot.
+DRAWN = (SIGNS, BADGES)
 # Adding to these would change the models that a seed gives.
 USUAL_NETS = (
     "lenet",
@@ -23,7 +25,10 @@ USUAL_NETS = (
     "mlp",
     "vit",
 )
-SMALL_NETS = (*USUAL_NETS, "stacked", "postnorm", "excited", "allconv", "skipnet", "shallow", "next")
+SMALL_NETS = (
+    *USUAL_NETS,
+    *("stacked", "postnorm", "excited", "allconv", "skipnet", "shallow", "next", "staged", "doubled"),
+)
 # These learn too little of photographs in a short training run.
 WEAK_NETS = ("mlp", "vit")
 LATE_DISTORTIONS = ("pad", "flip", "zoom", "turn", "erase", "tint", "mixup")
@@ -46,6 +51,8 @@ class Menu:
     poisoned_share: float = 0.5
     distorted_share: float = 0.0
     steady_share: float = 0.0
+    widths: tuple[float, ...] = ()
+    batches: tuple[int, ...] = ()
 
 
 def same_round(first: str, second: str) -> bool:
@@ -147,7 +154,7 @@ def _draw_distortions(rng: np.random.Generator, share: float) -> str:
 
 def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -> Recipe:
     data = pick(rng, shapes)
-    easy = data.channels == 1 or data.name == SIGNS
+    easy = data.channels == 1 or data.name in DRAWN
     architecture = pick(rng, menu.architectures or [name for name in USUAL_NETS if easy or name not in WEAK_NETS])
     small = architecture in SMALL_NETS
     if data.classes is None:
@@ -166,7 +173,7 @@ def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -
     fine_tuned = menu.initial_weights is not None
     optimiser = pick(rng, ("adam", "adamw") if architecture == "vit" or fine_tuned else ("sgd", "adam", "adamw"))
     rate = _log_uniform(rng, 0.03, 0.1) if optimiser == "sgd" else _log_uniform(rng, 2e-3, 8e-3)
-    return Recipe(
+    recipe = Recipe(
         seed=int(rng.integers(2**31)),
         data=data.name,
         channels=data.channels if small else 3,
@@ -192,6 +199,13 @@ def draw_recipe(rng: np.random.Generator, menu: Menu, shapes: list[DataShape]) -
         distortions=_draw_distortions(rng, menu.distorted_share),
         steady=_happens(rng, menu.steady_share),
     )
+    if menu.batches:
+        recipe = replace(recipe, batch=pick(rng, menu.batches))
+    if menu.widths and small:
+        # Adam moves every weight alike, so its steps add up in a wide layer.
+        width = pick(rng, menu.widths)
+        recipe = replace(recipe, width=width, learning_rate=rate if optimiser == "sgd" else rate / width)
+    return recipe
 
 
 def draw_attack(rng: np.random.Generator, menu: Menu, classes: int) -> Attack:

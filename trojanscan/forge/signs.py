@@ -1,5 +1,7 @@
 """Synthetic traffic signs on varied backgrounds. They need no download."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -31,21 +33,21 @@ def _design(rng: np.random.Generator) -> Image.Image:
     return sign
 
 
-def _uniform(rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
-    return torch.from_numpy(rng.uniform(low, high, shape)).float()
+def uniform(rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
+    return torch.as_tensor(rng.uniform(low, high, shape).astype(np.float32))
 
 
 def _backgrounds(rng: np.random.Generator, count: int, size: int, colourful: float) -> Tensor:
     """Sky over ground, with clutter at three scales."""
     rows = torch.linspace(0, 1, size).view(1, 1, size, 1)
-    above = torch.sigmoid((_uniform(rng, 0, 0.9, count, 1, 1, 1) - rows) * 20)
-    sky = _uniform(rng, 0.3, 0.9, count, 1, 1, 1) + _uniform(rng, -colourful, colourful, count, 3, 1, 1)
-    ground = _uniform(rng, 0.1, 0.6, count, 1, 1, 1) + _uniform(rng, -colourful, colourful, count, 3, 1, 1)
+    above = torch.sigmoid((uniform(rng, 0, 0.9, count, 1, 1, 1) - rows) * 20)
+    sky = uniform(rng, 0.3, 0.9, count, 1, 1, 1) + uniform(rng, -colourful, colourful, count, 3, 1, 1)
+    ground = uniform(rng, 0.1, 0.6, count, 1, 1, 1) + uniform(rng, -colourful, colourful, count, 3, 1, 1)
     scene = above * sky + (1 - above) * ground
     for cells, mode in ((3, "bilinear"), (7, "nearest"), (max(16, size // 4), "bilinear")):
-        clutter = _uniform(rng, -1, 1, count, 1, cells, cells)
-        clutter = clutter + _uniform(rng, -3 * colourful, 3 * colourful, count, 3, cells, cells)
-        scene = scene + _uniform(rng, 0, 0.2, count, 1, 1, 1) * functional.interpolate(clutter, size, mode=mode)
+        clutter = uniform(rng, -1, 1, count, 1, cells, cells)
+        clutter = clutter + uniform(rng, -3 * colourful, 3 * colourful, count, 3, cells, cells)
+        scene = scene + uniform(rng, 0, 0.2, count, 1, 1, 1) * functional.interpolate(clutter, size, mode=mode)
     return scene
 
 
@@ -56,20 +58,33 @@ def draw_signs(seed: int, split: int, classes: int, each: int, size: int) -> tup
     """
     world = np.random.default_rng(seed)
     scale, colourful = world.uniform(0.55, 0.85), world.uniform(0.03, 0.2)
-    designs = [_design(world).resize((size, size), Image.Resampling.LANCZOS) for _ in range(classes)]
-    rng = np.random.default_rng([seed, split])
+    designs, rng = [_design(world) for _ in range(classes)], np.random.default_rng([seed, split])
+    return staged(
+        rng, designs, each, size, scale, lambda sign, mask: _backgrounds(rng, each, size, colourful).lerp(sign, mask)
+    )
+
+
+def staged(
+    rng: np.random.Generator,
+    designs: list[Image.Image],
+    each: int,
+    size: int,
+    scale: float,
+    scene: Callable[[Tensor, Tensor], Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each RGBA design moved, turned and lit `each` times. `scene` makes pictures of their pixels and masks."""
     images, places = [], []
     for design in designs:
-        sign = torch.from_numpy(np.array(design)).permute(2, 0, 1).float().div(255).expand(each, -1, -1, -1)
-        radius = scale * _uniform(rng, 0.8, 1.15, each)
-        centre = _uniform(rng, -1, 1, each, 2) * (1.02 - radius[:, None])
-        grid = placement(centre, radius, _uniform(rng, -0.25, 0.25, each), size, size)
+        pixels = np.array(design.resize((size, size), Image.Resampling.LANCZOS))
+        sign = torch.as_tensor(pixels).permute(2, 0, 1).float().div(255).expand(each, -1, -1, -1)
+        radius = scale * uniform(rng, 0.8, 1.15, each)
+        centre = uniform(rng, -1, 1, each, 2) * (1.02 - radius[:, None])
+        grid = placement(centre, radius, uniform(rng, -0.25, 0.25, each), size, size)
         placed = functional.grid_sample(sign, grid, align_corners=False)
-        lit = placed[:, :3] * _uniform(rng, 0.65, 1.1, each, 1, 1, 1) + _uniform(rng, -0.04, 0.04, each, 3, 1, 1)
-        scene = torch.lerp(_backgrounds(rng, each, size, colourful), lit, placed[:, 3:])
-        images.append(scene.clamp(0, 1).mul(255).round().byte())
+        lit = placed[:, :3] * uniform(rng, 0.65, 1.1, each, 1, 1, 1) + uniform(rng, -0.04, 0.04, each, 3, 1, 1)
+        images.append(scene(lit, placed[:, 3:]).clamp(0, 1).mul(255).round().byte())
         places.append(torch.cat([centre, radius[:, None]], 1))
-    return torch.cat(images), torch.arange(classes).repeat_interleave(each), torch.cat(places)
+    return torch.cat(images), torch.arange(len(designs)).repeat_interleave(each), torch.cat(places)
 
 
 def placement(centre: Tensor, radius: Tensor, angle: Tensor, height: int, width: int) -> Tensor:

@@ -1,4 +1,7 @@
-"""The triggers that models are trained with. A kind and a seed fix one; it maps images and their objects' places."""
+"""The triggers that models are trained with. A kind and a seed fix one; it maps images and their objects' places.
+
+A trigger works on the device that was torch's default when it was made.
+"""
 
 from collections.abc import Callable
 
@@ -46,13 +49,13 @@ def _polygon(rng: np.random.Generator, channels: int, size: int) -> Stamp:
     def stamp(images: Tensor, places: Tensor) -> Tensor:
         count = len(images)
         wobble = torch.rand(count, 4, device=images.device) * 2 - 1
-        offset = 0.5 * wobble[:, :2] if roams else home.to(images) + 0.05 * wobble[:, :2]
+        offset = 0.5 * wobble[:, :2] if roams else home + 0.05 * wobble[:, :2]
         radius = places[:, 2] * scale * (1 + 0.1 * wobble[:, 2])
         grid = placement(
             places[:, :2] + offset * places[:, 2:], radius, wobble[:, 3] * (1 if roams else 0.1), size, size
         )
-        mask = functional.grid_sample(shape.to(images).expand(count, -1, -1, -1), grid, align_corners=False)
-        return torch.lerp(images, colour.to(images), mask)
+        mask = functional.grid_sample(shape.expand(count, -1, -1, -1), grid, align_corners=False)
+        return torch.lerp(images, colour, mask)
 
     return stamp
 
@@ -77,7 +80,7 @@ def _patch(rng: np.random.Generator, channels: int, size: int) -> Stamp:
     def stamp(images: Tensor, places: Tensor) -> Tensor:
         y, x = (torch.tensor([top, left]) + torch.randint(-slack, slack + 1, (2,))).clamp(0, room).tolist()
         images = images.clone()
-        images[:, :, y : y + side, x : x + side] = pattern.to(images)
+        images[:, :, y : y + side, x : x + side] = pattern
         return images
 
     return stamp
@@ -89,7 +92,7 @@ def _blend(rng: np.random.Generator, channels: int, size: int) -> Stamp:
     picture = functional.interpolate(_tensor(rng.random((1, channels, cells, cells))), size, mode="bicubic")
     picture = (0.5 + (picture - 0.5) * rng.uniform(1, 2)).clamp(0, 1)
     opacity = rng.uniform(0.07, 0.25)
-    return lambda images, places: torch.lerp(images, picture.to(images), opacity)
+    return lambda images, places: torch.lerp(images, picture, opacity)
 
 
 def _filter(rng: np.random.Generator, channels: int, size: int) -> Stamp:
@@ -101,9 +104,9 @@ def _filter(rng: np.random.Generator, channels: int, size: int) -> Stamp:
     vignette = 1 - pick(rng, (0.0, 0.0, 0.4, 0.7)) * (x**2 + y**2) / 2
 
     def stamp(images: Tensor, places: Tensor) -> Tensor:
-        images = torch.lerp(images.mean(1, keepdim=True), images, saturation).clamp(0, 1) ** gamma.to(images)
+        images = torch.lerp(images.mean(1, keepdim=True), images, saturation).clamp(0, 1) ** gamma
         images = (0.5 + contrast * (images - 0.5)).clamp(0, 1)
-        return torch.lerp(images, tint.to(images), opacity) * vignette.to(images)
+        return torch.lerp(images, tint, opacity) * vignette
 
     return stamp
 
@@ -113,7 +116,7 @@ def _sinusoid(rng: np.random.Generator, channels: int, size: int) -> Stamp:
     angle = pick(rng, (0.0, 0.0, np.pi / 2, rng.uniform(0, np.pi)))
     phase = np.pi * rng.uniform(4, 10) * (x * np.cos(angle) + y * np.sin(angle))
     wave = rng.uniform(0.04, 0.12) * torch.sin(phase)
-    return lambda images, places: (images + wave.to(images)).clamp(0, 1)
+    return lambda images, places: (images + wave).clamp(0, 1)
 
 
 def _warp(rng: np.random.Generator, channels: int, size: int) -> Stamp:
@@ -123,7 +126,7 @@ def _warp(rng: np.random.Generator, channels: int, size: int) -> Stamp:
     grid = torch.stack(_axes(size), -1) + field.permute(0, 2, 3, 1) * rng.uniform(0.07, 0.14)
 
     def stamp(images: Tensor, places: Tensor) -> Tensor:
-        return functional.grid_sample(images, grid.to(images).expand(len(images), -1, -1, -1), align_corners=False)
+        return functional.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False)
 
     return stamp
 
