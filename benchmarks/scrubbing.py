@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from trojanscan.forge.data import data_name, pictures
-from trojanscan.forge.recipe import SIGNS, Recipe
+from trojanscan.forge.recipe import DRAWN, Recipe
 from trojanscan.rounds.layout import read_round
 from trojanscan.rounds.metrics import share
 from trojanscan.scanning import Request, gather
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", default=[])
     parser.add_argument("--count", type=int, default=40)
     flags = parser.parse_args()
-    bundle, sources = Bundle.open(), {data_name(source): source for source in (SIGNS, *flags.data)}
+    bundle, sources = Bundle.open(), {data_name(source): source for source in (*DRAWN, *flags.data)}
     standard = {scan.sha256: scan.sample for scan in bundle.table() if scan.sample.case == "standard"}
     pairs = {}
     for entry in (entry for entry in read_round(flags.round) if entry.label):
