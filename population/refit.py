@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
+from records import Record, read_records, write_records
 
 import trojanscan
 from trojanscan.files import replacing
@@ -24,48 +25,39 @@ from trojanscan.scanning import Request, gather
 from trojanscan.settings import read_settings
 from trojanscan.signals.folding import speed_up
 from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
-from trojanscan.verdict.findings import Findings
 from trojanscan.verdict.folds import architecture_folds, trigger_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
-LARGE, INDEX = HERE / "large", HERE / "large" / "index.json"
-# Only the reports need these.
-PICTURES = ("rows", "images", "image")
+LARGE = HERE / "large"
+TRUTH = ("label", "targets", "architecture", "trigger", "sources")
 FOLDING_WHOLLY = ("plain", "residual", "bottleneck", "mobile")
 # Version 4 only adds measures, which count as not taken in evidence of version 3.
 COMPARABLE_EVIDENCE = {3, 4}
 
 
-def record(root: Path, template: Request, index: dict[str, dict]) -> None:
+def record(root: Path, template: Request) -> None:
     """Keep the recipe and evidence of a round whose models are too large to keep."""
     entries, recipe = read_round(root), (root / "RECIPE.json").read_text()
     scan_labelled(entries, template, Executor())
+    records = [
+        Record(entry.name, EVIDENCE_VERSION, {key: getattr(entry, key) for key in TRUTH}, gather(request, 0))
+        for entry in entries
+        for request in variants(request_for(entry, template))
+    ]
     seed = json.loads(recipe)["seed"]
-    LARGE.mkdir(exist_ok=True)
+    write_records(LARGE / f"evidence-{seed}.xz", records)
     (LARGE / f"recipe-{seed}.json").write_text(recipe)
-    for entry in entries:
-        for number, request in enumerate(variants(request_for(entry, template))):
-            findings = gather(request, 0)
-            evidence = {
-                signal: {key: value for key, value in part.items() if key.rpartition("/")[2] not in PICTURES}
-                for signal, part in findings.evidence.items()
-            }
-            name = f"{seed:03d}{int(entry.name[3:]):05d}-{number}.npz"
-            replace(findings, evidence=evidence).save(LARGE / name)
-            facts = {key: getattr(entry, key) for key in ("label", "targets", "architecture", "trigger", "sources")}
-            index[name] = facts | {"evidence_version": EVIDENCE_VERSION}
-    INDEX.write_text("{\n" + ",\n".join(f'"{name}": {json.dumps(facts)}' for name, facts in index.items()) + "\n}\n")
 
 
-def recorded(index: dict[str, dict]) -> list[Labelled]:
+def recorded() -> list[Labelled]:
     table = []
-    for name, facts in index.items():
-        if not {facts.pop("evidence_version"), EVIDENCE_VERSION} <= COMPARABLE_EVIDENCE:
-            sys.exit(f"{name} is from other signals: make its round again and give it with --large")
-        findings = Findings.load(LARGE / name)
-        sample = sample_of(findings.evidence, findings.passes, findings.case)
-        table.append(Labelled(findings.sha256, **facts, sample=sample))
+    for path in sorted(LARGE.glob("evidence-*.xz")):
+        for scan in read_records(path):
+            if not {scan.evidence_version, EVIDENCE_VERSION} <= COMPARABLE_EVIDENCE:
+                sys.exit(f"{path.name} is from other signals: make its round again and give it with --large")
+            sample = sample_of(scan.findings.evidence, scan.findings.passes, scan.findings.case)
+            table.append(Labelled(scan.findings.sha256, **scan.truth, sample=sample))
     return table
 
 
@@ -109,10 +101,9 @@ def main() -> None:
     template = Request(None, settings, cache=flags.work.resolve() / "cache")
     with_examples = replace(template, settings=replace(settings, fit_no_examples=False))
     once = replace(template, settings=replace(with_examples.settings, fit_least_passes=False))
-    index = json.loads(INDEX.read_text()) if INDEX.exists() else {}
     for root in flags.large:
-        record(root, with_examples, index)
-    large = recorded(index)
+        record(root, with_examples)
+    large = recorded()
     _, lacking, errors = unpack(HERE, flags.work / "round", flags.data, Executor())
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
