@@ -1,7 +1,6 @@
 """Refits the bundled detector on the project's population. See README.md beside this file."""
 
 import argparse
-import itertools
 import json
 import shutil
 import sys
@@ -9,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from PIL import Image
 from records import Record, read_records, write_records
 
 import trojanscan
 from trojanscan.files import replacing
+from trojanscan.forge.lossy import with_lossy_examples
 from trojanscan.forge.population import unpack
 from trojanscan.loading.locate import model_sha256
 from trojanscan.report.text import training_text
@@ -32,8 +31,8 @@ HERE = Path(__file__).resolve().parent
 LARGE = HERE / "large"
 TRUTH = ("label", "targets", "architecture", "trigger", "sources")
 FOLDING_WHOLLY = ("plain", "residual", "bottleneck", "mobile")
-# Version 4 only adds measures, which count as not taken in evidence of version 3.
-COMPARABLE_EVIDENCE = {3, 4}
+# Version 4 only adds measures, which count as not taken in evidence of version 3. Version 5 only restores examples.
+COMPARABLE_EVIDENCE = {3, 4, 5}
 
 
 def record(root: Path, template: Request) -> None:
@@ -59,20 +58,6 @@ def recorded() -> list[Labelled]:
             sample = sample_of(scan.findings.evidence, scan.findings.passes, scan.findings.case)
             table.append(Labelled(scan.findings.sha256, **scan.truth, sample=sample))
     return table
-
-
-def with_lossy_examples(entries: list[Entry], folder: Path) -> list[Entry]:
-    """Some of the models again, with their examples as JPEG or WebP.
-
-    Users' examples are often compressed when the training images were not, and that too leaves a residue.
-    """
-    chosen, formats = [], itertools.cycle(itertools.product((50, 70, 90), ("jpg", "webp")))
-    for entry, (quality, suffix) in zip(entries[::2], formats, strict=False):
-        (examples := folder / entry.model.parent.name).mkdir(parents=True, exist_ok=True)
-        for file in entry.model.parent.glob("clean-example-data/*.png"):
-            Image.open(file).save(examples / f"{file.stem}.{suffix}", quality=quality)
-        chosen.append(replace(entry, examples=examples))
-    return chosen
 
 
 def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[Labelled]:
@@ -109,7 +94,9 @@ def main() -> None:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     entries = read_round(flags.work / "round")
     table, skipped = scan_labelled(entries, template, Executor())
-    lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), once, Executor())
+    # The judge must also know examples that are too large, or too often resized, to be restored.
+    unrestored = replace(once, settings=replace(once.settings, restore_examples=False))
+    lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), unrestored, Executor())
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
     splits = architecture_folds, trigger_folds

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch import nn
 
 import trojanscan
 from trojanscan.loading.subject import open_subject
@@ -34,3 +35,14 @@ def demo_examples(folder=BACKDOORED):
 
 def noise(*shape, seed=0):
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def remembering(images):
+    """An untrained network whose batch norms have seen just these images."""
+    torch.manual_seed(0)
+    layers = []
+    for inputs, outputs in ((3, 16), (16, 32), (32, 32)):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs, momentum=1.0), nn.ReLU(True)]
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4)).requires_grad_(False)
+    net(images)
+    return net.eval()

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from support import noise
+from support import noise, remembering
 from torch import nn
 
 import trojanscan
@@ -25,17 +25,6 @@ def stamped(images):
     images = images.clone()
     images[:, :, 22:28, 22:28] = noise(3, 6, 6).round()
     return images
-
-
-def remembering(images):
-    """An untrained network whose batch norms have seen just these images."""
-    torch.manual_seed(0)
-    layers = []
-    for inputs, outputs in ((3, 16), (16, 32), (32, 32)):
-        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs, momentum=1.0), nn.ReLU(True)]
-    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4)).requires_grad_(False)
-    net(images)
-    return net.eval()
 
 
 def bench_of(net, examples=EXAMPLES):

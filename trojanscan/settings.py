@@ -33,6 +33,7 @@ class Settings:
     least_passes: int = _setting(1500, "Forward passes spent on a ResNet-50 or a larger model.", 300, 1_000_000)
     most_passes: int = _setting(12_000, "Forward passes spent on the smallest models.", 300, 1_000_000)
     trigger_search: bool = _setting(True, "Whether to go beyond the two papers, with stimuli and search.")
+    restore_examples: bool = _setting(True, "Whether to undo the compression of small examples before the search.")
     stimulation_images: int = _setting(3, "Most classes whose example is stimulated.", 1, 1000)
     stimulation_in_budget: bool = _setting(True, "Whether to stimulate fewer examples where passes are short.")
     stimulation_grid: int = _setting(4, "Patch positions along each side.", 2, 32)

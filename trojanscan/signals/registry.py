@@ -29,6 +29,7 @@ from trojanscan.signals.bench import Bench, set_up
 from trojanscan.signals.head import USUAL_HEAD, guessed_head, traced_head
 from trojanscan.signals.layers import Layer
 from trojanscan.signals.probe import NoGradient, OutOfTime, Probe
+from trojanscan.signals.restoring import restored
 from trojanscan.signals.summary import Evidence, Features, standing
 
 
@@ -114,6 +115,9 @@ def _bench(probe: Probe, examples: Examples | None, settings: Settings, collecte
     hunch = torch.from_numpy(standing(means)).nan_to_num().float().to(probe.device)
     if examples:
         images, labels = examples.images.to(probe.device), examples.labels.to(probe.device)
+        if settings.trigger_search and settings.restore_examples and (better := restored(probe, images)) is not None:
+            images = better
+            collected.notes.append("The examples look compressed, unlike the training images, and were restored.")
     else:
         order = hunch.argsort(descending=True, stable=True)
         images, labels, collected.evidence["synthesis"] = synthesis.synthesise(probe, passes, random, order)

@@ -10,7 +10,7 @@ from trojanscan.verdict.controls import controlled
 
 # Raise EVIDENCE_VERSION when a signal measures more or something else, which empties caches. FEATURE_VERSION rises only
 # when a feature changes its meaning or goes, which locks out every stored detector.
-EVIDENCE_VERSION, FEATURE_VERSION = 4, 3
+EVIDENCE_VERSION, FEATURE_VERSION = 5, 3
 
 WEIGHT_FAMILIES = ("q", "weights")
 SHORTLIST = 12
