@@ -14,7 +14,7 @@ from trojanscan.scanning import Request, gather
 from trojanscan.settings import Settings
 from trojanscan.signals.probe import Probe
 from trojanscan.signals.restorer import trained
-from trojanscan.signals.restoring import restored
+from trojanscan.signals.restoring import restore
 
 TRAINING, EXAMPLES = (draw_signs(3, part, 4, each, 32)[0] / 255 for part, each in ((0, 150), (1, 10)))
 
@@ -28,7 +28,7 @@ def compressed(images, kind="WEBP"):
 
 
 def restored_for(net, examples):
-    return restored(Probe(net, examples[:2]), examples)
+    return restore(Probe(net, examples[:2]), examples)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "WEBP"])
@@ -36,14 +36,15 @@ def restored_for(net, examples):
 def test_compressed_examples_come_closer_to_their_originals(kind, sides):
     training, originals = (images[:, :, : sides[0], : sides[1]] for images in (TRAINING, EXAMPLES))
     given = compressed(originals, kind)
-    better = restored_for(remembering(training), given)
+    better = restored_for(remembering(training), given).images
     assert better.min() >= 0
     assert better.max() <= 1
     assert (better - originals).square().mean() < 0.75 * (given - originals).square().mean()
 
 
 def test_examples_stay_as_they_are_if_the_model_was_trained_on_compressed_images_too():
-    assert restored_for(remembering(compressed(TRAINING)), compressed(EXAMPLES)) is None
+    given = compressed(EXAMPLES)
+    assert torch.equal(restored_for(remembering(compressed(TRAINING)), given).images, given)
 
 
 def test_whole_large_grey_or_few_examples_stay_as_they_are_and_so_do_those_of_a_model_without_batch_norms():

@@ -56,6 +56,8 @@ class Bench:
     # The same for each of `sources` and each class.
     pair_hunch: Tensor | float = 0.0
     synthesised: bool = False
+    # If the examples were compressed: what restoring them does to their moments.
+    restored_by: Tensor | None = None
     # What the batch norms remember beyond the examples, if they can tell.
     residues: dict[str, Residue] = field(default_factory=dict)
     leads: dict[str, Leads] = field(default_factory=dict)

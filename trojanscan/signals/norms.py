@@ -54,9 +54,13 @@ def measure(bench: Bench) -> Evidence:
         cause = "there are too few examples" if len(clean) < LEAST_EXAMPLES else "they describe other images than these"
         bench.skipped.append(f"the batch norms' statistics: {cause}")
         return evidence
-    repairs = WEIGHT_OF_REPAIRS * _changes(bench, REPAIRS)
+    repairs = [_changes(bench, REPAIRS)]
+    if bench.restored_by is not None:
+        repairs.append(bench.restored_by / len(bench.restored_by) ** 0.5)
     for view, names in VIEWS.items():
-        bench.residues[view] = Residue(clean, torch.cat([_changes(bench, names), repairs]))
+        bench.residues[view] = Residue(
+            clean, torch.cat([_changes(bench, names), WEIGHT_OF_REPAIRS * torch.cat(repairs)])
+        )
         evidence[view] = _describe(bench.residues[view]).cpu().numpy()
     return evidence | {"context": np.log([float(mismatch) + 1e-6, *clean.shape])}
 

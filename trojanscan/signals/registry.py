@@ -29,7 +29,7 @@ from trojanscan.signals.bench import Bench, set_up
 from trojanscan.signals.head import USUAL_HEAD, guessed_head, traced_head
 from trojanscan.signals.layers import Layer
 from trojanscan.signals.probe import NoGradient, OutOfTime, Probe
-from trojanscan.signals.restoring import restored
+from trojanscan.signals.restoring import restore
 from trojanscan.signals.summary import Evidence, Features, standing
 
 
@@ -113,17 +113,19 @@ def _bench(probe: Probe, examples: Examples | None, settings: Settings, collecte
     random, passes = torch.Generator().manual_seed(settings.seed), collected.passes
     means = collected.evidence["last_layer"]["mean"].astype(float)
     hunch = torch.from_numpy(standing(means)).nan_to_num().float().to(probe.device)
+    restored_by = None
     if examples:
         images, labels = examples.images.to(probe.device), examples.labels.to(probe.device)
-        if settings.trigger_search and settings.restore_examples and (better := restored(probe, images)) is not None:
-            images = better
-            collected.notes.append("The examples look compressed, unlike the training images, and were restored.")
+        if settings.trigger_search and settings.restore_examples and (restoration := restore(probe, images)):
+            images, restored_by = restoration.images, restoration.changes
+            if restoration.strength:
+                collected.notes.append("The examples look compressed, unlike the training images, and were restored.")
     else:
         order = hunch.argsort(descending=True, stable=True)
         images, labels, collected.evidence["synthesis"] = synthesis.synthesise(probe, passes, random, order)
         collected.skipped.append("real examples: images were synthesised from the model instead")
         passes = int(passes * (1 - synthesis.SHARE))
-    bench = set_up(probe, settings, passes, random, images, labels)
+    bench = replace(set_up(probe, settings, passes, random, images, labels), restored_by=restored_by)
     return replace(bench, hunch=hunch, synthesised=not examples, notes=collected.notes, skipped=collected.skipped)
 
 
