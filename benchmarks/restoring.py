@@ -31,6 +31,7 @@ def main() -> None:
     bundle = Bundle.open()
     settings, table = replace(bundle.settings, fit_no_examples=False, fit_least_passes=False), bundle.table()
     standard = [scan for scan in table if scan.sample.case == "standard"]
+    # A model's scan with compressed examples comes first in the table, and its usual scan last.
     whole, unrestored = ({scan.sha256: scan.sample for scan in scans} for scans in (standard, standard[::-1]))
     entries = [
         entry

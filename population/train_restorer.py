@@ -1,16 +1,15 @@
 """Trains the network that restores compressed examples. It sees pictures only, and no classifier or label."""
 
 import argparse
-import io
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 from tqdm import trange
 
 from trojanscan.forge.badges import draw_badges
+from trojanscan.forge.lossy import compressed
 from trojanscan.forge.signs import draw_signs
 from trojanscan.signals.restorer import WEIGHTS, Restorer
 
@@ -28,10 +27,9 @@ def drawn(rng: np.random.Generator) -> Tensor:
     return (images + max(0, rng.uniform(-8, 8)) * torch.randn_like(images)).clamp(0, 255).round().byte()
 
 
-def compressed(image: Tensor, rng: np.random.Generator) -> Tensor:
+def compressed_at_random(image: Tensor, rng: np.random.Generator) -> Tensor:
     kind, quality = ("WEBP", rng.integers(40, 93)) if rng.random() < 0.6 else ("JPEG", rng.integers(45, 96))
-    Image.fromarray(image.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), kind, quality=int(quality))
-    return torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)
+    return compressed(image, kind, int(quality))
 
 
 def train(originals: Tensor, copies: Tensor) -> Restorer:
@@ -56,12 +54,13 @@ def train(originals: Tensor, copies: Tensor) -> Restorer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", nargs="+", help="colour data sets of 32 px, as README.md names them")
-    rng, _ = np.random.default_rng(0), torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
     photographs = [
         torch.from_numpy(np.load(file)["images"]).permute(0, 3, 1, 2) for file in parser.parse_args().photographs
     ]
     originals = torch.cat([*photographs, *(drawn(rng) for _ in range(WORLDS))])
-    net = train(originals, torch.stack([compressed(image, rng) for image in originals]))
+    net = train(originals, torch.stack([compressed_at_random(image, rng) for image in originals]))
     np.savez_compressed(WEIGHTS, **{name: value.half().numpy() for name, value in net.state_dict().items()})
 
 

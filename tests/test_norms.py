@@ -3,11 +3,10 @@ import math
 
 import pytest
 import torch
-from support import noise, remembering
+from support import EXAMPLES, TRAINING, noise, remembering
 from torch import nn
 
 import trojanscan
-from trojanscan.forge.signs import draw_signs
 from trojanscan.settings import Settings
 from trojanscan.signals import norms, scouting, stimuli
 from trojanscan.signals.bench import set_up
@@ -17,7 +16,6 @@ from trojanscan.signals.moments import moments_of
 from trojanscan.signals.probe import Probe
 from trojanscan.signals.residue import Residue
 
-TRAINING, EXAMPLES = (draw_signs(3, part, 4, each, 32)[0] / 255 for part, each in ((0, 150), (1, 10)))
 FORMS = {"eager": copy.deepcopy, "script": torch.jit.script, "trace": lambda net: torch.jit.trace(net, EXAMPLES[:2])}
 
 

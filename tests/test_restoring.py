@@ -1,14 +1,12 @@
-import io
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
-from support import QUICK, remembering
+from support import EXAMPLES, QUICK, TRAINING, remembering
 from torch import nn
 
 import trojanscan
+from trojanscan.forge import lossy
 from trojanscan.forge.signs import draw_signs
 from trojanscan.scanning import Request, gather
 from trojanscan.settings import Settings
@@ -16,15 +14,9 @@ from trojanscan.signals.probe import Probe
 from trojanscan.signals.restorer import trained
 from trojanscan.signals.restoring import restore
 
-TRAINING, EXAMPLES = (draw_signs(3, part, 4, each, 32)[0] / 255 for part, each in ((0, 150), (1, 10)))
-
 
 def compressed(images, kind="WEBP"):
-    copies = []
-    for image in images.mul(255).round().byte().permute(0, 2, 3, 1).numpy():
-        Image.fromarray(image).save(file := io.BytesIO(), kind, quality=70)
-        copies.append(np.array(Image.open(file)))
-    return torch.from_numpy(np.stack(copies)).permute(0, 3, 1, 2) / 255
+    return torch.stack([lossy.compressed(image, kind, 70) for image in images.mul(255).round().byte()]) / 255
 
 
 def restored_for(net, examples):

@@ -1,16 +1,26 @@
-"""Copies of a round's examples in lossy formats."""
+"""Copies of pictures, and of a round's examples, in lossy formats."""
 
+import io
 import itertools
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
 from trojanscan.rounds.layout import Entry
 
 
+def compressed(image: Tensor, kind: str, quality: int) -> Tensor:
+    """A colour picture (CHW, uint8) as it comes back from a file of that kind."""
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), kind, quality=quality)
+    return torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)
+
+
 def with_lossy_examples(entries: list[Entry], folder: Path) -> list[Entry]:
-    """Every second model again, with their examples as JPEG or WebP.
+    """Every second model again, with its examples as JPEG or WebP.
 
     Users' examples are often compressed when the training images were not, and that too leaves a residue.
     """

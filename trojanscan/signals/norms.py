@@ -34,10 +34,14 @@ def _describe(residue: Residue) -> torch.Tensor:
     return torch.stack([*sizes.log(), sign, skew.asinh(), ((direction**4).mean() / direction.var() ** 2).log()])
 
 
+def _as_one_example(changes: torch.Tensor) -> torch.Tensor:
+    return changes / len(changes) ** 0.5
+
+
 def _changes(bench: Bench, names: tuple[str, ...]) -> torch.Tensor:
     """What the distortions do to the moments, scaled to count as one example in all."""
     shown, distorted = bench.distorted(names, "moments")
-    return (distorted - bench.clean.moments[shown]) / len(shown) ** 0.5
+    return _as_one_example(distorted - bench.clean.moments[shown])
 
 
 def measure(bench: Bench) -> Evidence:
@@ -54,13 +58,10 @@ def measure(bench: Bench) -> Evidence:
         cause = "there are too few examples" if len(clean) < LEAST_EXAMPLES else "they describe other images than these"
         bench.skipped.append(f"the batch norms' statistics: {cause}")
         return evidence
-    repairs = [_changes(bench, REPAIRS)]
-    if bench.restored_by is not None:
-        repairs.append(bench.restored_by / len(bench.restored_by) ** 0.5)
+    restoring = [] if bench.restored_by is None else [_as_one_example(bench.restored_by)]
+    repairs = WEIGHT_OF_REPAIRS * torch.cat([_changes(bench, REPAIRS), *restoring])
     for view, names in VIEWS.items():
-        bench.residues[view] = Residue(
-            clean, torch.cat([_changes(bench, names), WEIGHT_OF_REPAIRS * torch.cat(repairs)])
-        )
+        bench.residues[view] = Residue(clean, torch.cat([_changes(bench, names), repairs]))
         evidence[view] = _describe(bench.residues[view]).cpu().numpy()
     return evidence | {"context": np.log([float(mismatch) + 1e-6, *clean.shape])}
 

@@ -125,8 +125,14 @@ def _bench(probe: Probe, examples: Examples | None, settings: Settings, collecte
         images, labels, collected.evidence["synthesis"] = synthesis.synthesise(probe, passes, random, order)
         collected.skipped.append("real examples: images were synthesised from the model instead")
         passes = int(passes * (1 - synthesis.SHARE))
-    bench = replace(set_up(probe, settings, passes, random, images, labels), restored_by=restored_by)
-    return replace(bench, hunch=hunch, synthesised=not examples, notes=collected.notes, skipped=collected.skipped)
+    return replace(
+        set_up(probe, settings, passes, random, images, labels),
+        hunch=hunch,
+        synthesised=not examples,
+        restored_by=restored_by,
+        notes=collected.notes,
+        skipped=collected.skipped,
+    )
 
 
 def _run_signals(bench: Bench, names: list[str], collected: Collected) -> None:
