@@ -15,7 +15,7 @@ from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigg
 
 PAPERS = ("q", "logits", "topology", "graph")
 FORWARD = (*PAPERS, "weights", "idle", "pairs", "norms", "stimuli")
-EVERY_FAMILY = (*FORWARD, "scouting", "search", "looks")
+EVERY_FAMILY = (*FORWARD, "scouting", "search", "looks", "permutation")
 
 
 def all_but(*names: str) -> tuple[str, ...]:
@@ -23,8 +23,9 @@ def all_but(*names: str) -> tuple[str, ...]:
 
 
 ABLATIONS = {
-    **{name: (name,) for name in all_but("looks")},
+    **{name: (name,) for name in all_but("looks", "permutation")},
     "all but the stand-in": all_but("looks"),
+    "all but the permutation": all_but("permutation"),
     "both papers": PAPERS,
     "all but scouting, search and the stand-in": FORWARD,
     "all but topology and graph": all_but("topology", "graph"),

@@ -16,29 +16,40 @@ from trojanscan.forge.lossy import with_lossy_examples
 from trojanscan.forge.population import unpack
 from trojanscan.loading.locate import model_sha256
 from trojanscan.report.text import training_text
-from trojanscan.rounds.configuring import fit_and_write, scan_labelled, variants
+from trojanscan.rounds.configuring import fit_judges, scan_labelled, variants, write_fitted
 from trojanscan.rounds.evaluation import request_for
 from trojanscan.rounds.executor import Executor
 from trojanscan.rounds.layout import Entry, read_round
 from trojanscan.scanning import Request, gather
 from trojanscan.settings import read_settings
 from trojanscan.signals.folding import speed_up
-from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
+from trojanscan.verdict.features import CASES, EVIDENCE_VERSION, sample_of
 from trojanscan.verdict.folds import architecture_folds, trigger_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
 LARGE = HERE / "large"
 TRUTH = ("label", "targets", "architecture", "trigger", "sources")
-FOLDING_WHOLLY = ("plain", "residual", "bottleneck", "mobile")
-# Version 4 only adds measures, which count as not taken in evidence of version 3. Version 5 only restores examples.
-COMPARABLE_EVIDENCE = {3, 4, 5}
+# Its batch norms all fold away, and it loads as stock layers, which can be saved again.
+FOLDED = "plain"
+# The judges of large models and of synthesised images are not fitted on these rounds. The first one's nets are too
+# small to say anything about large ones, and the second one's backdoors need a search that those scans lack.
+PARTIAL_ROUNDS, SPARED_CASES = ("id-007", "id-015"), ["no-examples", "short"]
+# Versions 4 and 6 only add measures, which count as not taken in older evidence. Version 5 only restores examples.
+COMPARABLE_EVIDENCE = {3, 4, 5, 6}
+
+
+def scan_all(entries: list[Entry], template: Request) -> list[Labelled]:
+    table, skipped = scan_labelled(entries, template, Executor())
+    for line in skipped:
+        print(f"Skipped {line}")
+    return table
 
 
 def record(root: Path, template: Request) -> None:
     """Keep the recipe and evidence of a round whose models are too large to keep."""
     entries, recipe = read_round(root), (root / "RECIPE.json").read_text()
-    scan_labelled(entries, template, Executor())
+    scan_all(entries, template)
     records = [
         Record(entry.name, EVIDENCE_VERSION, {key: getattr(entry, key) for key in TRUTH}, gather(request, 0))
         for entry in entries
@@ -64,7 +75,7 @@ def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[L
     """Some of the models again, with their batch norms folded away as an export to ONNX leaves them."""
     copies, originals = [], {}
     for entry in entries[1::2]:
-        if entry.architecture in FOLDING_WHOLLY:
+        if entry.architecture == FOLDED:
             if not (file := folder / entry.name / entry.model.name).exists():
                 model = trojanscan.load(entry.model)
                 speed_up(model.net, torch.rand(2, *model.input_shape))
@@ -73,7 +84,7 @@ def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[L
                     torch.save(model.net, partial / file.name)
             copies.append(replace(entry, model=file))
             originals[model_sha256(file)] = model_sha256(entry.model)
-    return [replace(scan, sha256=originals[scan.sha256]) for scan in scan_labelled(copies, template, Executor())[0]]
+    return [replace(scan, sha256=originals[scan.sha256]) for scan in scan_all(copies, template)]
 
 
 def main() -> None:
@@ -93,15 +104,17 @@ def main() -> None:
     if lacking or errors:
         sys.exit("\n".join([*(f"--data lacks {name}" for name in lacking), *errors]))
     entries = read_round(flags.work / "round")
-    table, skipped = scan_labelled(entries, template, Executor())
+    partial = [entry for entry in entries if entry.name.startswith(PARTIAL_ROUNDS)]
+    table = scan_all([entry for entry in entries if entry not in partial], template) + scan_all(partial, once)
     # The judge must also know examples that are too large, or too often resized, to be restored.
     unrestored = replace(once, settings=replace(once.settings, restore_examples=False))
-    lossy, _ = scan_labelled(with_lossy_examples(entries, flags.work / "lossy"), unrestored, Executor())
+    lossy = scan_all(with_lossy_examples(entries, flags.work / "lossy"), unrestored)
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
-    splits = architecture_folds, trigger_folds
-    training = fit_and_write(table, HERE.parent / "learned_parameters", settings, splits=splits)
-    print(training_text(replace(training, skipped=skipped)))
+    splits, left_out = (architecture_folds, trigger_folds), {model_sha256(entry.model) for entry in partial}
+    fitted = fit_judges(table, [case for case in CASES if case not in SPARED_CASES], [settings], splits)
+    fitted |= fit_judges([scan for scan in table if scan.sha256 not in left_out], SPARED_CASES, [settings], splits)
+    print(training_text(write_fitted(fitted, table, HERE.parent / "learned_parameters")))
 
 
 if __name__ == "__main__":

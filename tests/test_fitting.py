@@ -126,7 +126,8 @@ def test_a_short_scan_teaches_the_standard_judge_only_where_its_model_has_no_sta
     mixed = population(5)[:120:2] + short[60:]
     alone, beside = fitted(mixed), fitted(mixed + short[:60])
     assert np.array_equal(alone["standard"].probabilities, beside["standard"].probabilities)
-    assert alone["standard"].judge.suspects is alone["short"].judge.suspects
+    only_short = fitted(short)
+    assert only_short["standard"].judge.suspects is only_short["short"].judge.suspects
     assert beside["short"].judge.suspects.mean != pytest.approx(beside["standard"].judge.suspects.mean)
 
 

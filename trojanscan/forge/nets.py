@@ -244,11 +244,32 @@ def _doubled(recipe: Recipe) -> Layers:
     return _variance_keeping([*layers, nn.Flatten(), *dense, nn.Linear(hidden, recipe.classes)])
 
 
+def _narrow(recipe: Recipe) -> Layers:
+    """A few dense layers of a few units each, which leave no unit to spare for a trigger."""
+    width = round((10, 16, 24, 40)[recipe.seed % 4] * recipe.width)
+    active = (nn.ReLU, nn.ReLU, nn.ReLU, nn.Tanh, nn.Sigmoid)[recipe.seed % 5]
+    inputs, layers = recipe.channels * recipe.size**2, list[nn.Module]([nn.Flatten()])
+    for _ in range(1 + recipe.seed % 3):
+        layers += [nn.Linear(inputs, width), active()]
+        inputs = width
+    return [*layers, nn.Linear(width, recipe.classes)]
+
+
+def _oneconv(recipe: Recipe) -> Layers:
+    """One convolution of a few channels, and dense layers that see every place."""
+    width = round((2, 4, 8)[recipe.seed % 3] * recipe.width)
+    inputs = width * (((recipe.size - 3) // _stride(recipe) + 1) // 2) ** 2
+    body = [nn.Conv2d(recipe.channels, width, 3, _stride(recipe)), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    if recipe.seed % 2:
+        return [*body, nn.Linear(inputs, recipe.classes)]
+    return [*body, nn.Linear(inputs, 24), nn.ReLU(), nn.Linear(24, recipe.classes)]
+
+
 BUILDERS: dict[str, Callable[[Recipe], Layers]] = {
     builder.__name__[1:]: builder
     for builder in (
         *(_lenet, _dropnet, _plain, _residual, _bottleneck, _mobile, _dense, _fire, _groupnet, _mlp, _vit),
-        *(_stacked, _postnorm, _excited, _allconv, _skipnet, _shallow, _next, _staged, _doubled),
+        *(_stacked, _postnorm, _excited, _allconv, _skipnet, _shallow, _next, _staged, _doubled, _narrow, _oneconv),
     )
 }
 

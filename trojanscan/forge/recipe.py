@@ -28,6 +28,7 @@ USUAL_NETS = (
 SMALL_NETS = (
     *USUAL_NETS,
     *("stacked", "postnorm", "excited", "allconv", "skipnet", "shallow", "next", "staged", "doubled"),
+    *("narrow", "oneconv"),
 )
 # These learn too little of photographs in a short training run.
 WEAK_NETS = ("mlp", "vit")

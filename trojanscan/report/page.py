@@ -36,15 +36,13 @@ def _write(path: Path, template: str, **values: Any) -> None:
 def _trigger_exhibit(trigger: Trigger, exhibits: Exhibits) -> dict[str, Any]:
     import torch
 
-    search, names, shown = exhibits.evidence["search"], exhibits.class_names, exhibits.shown[:EXAMPLES_SHOWN]
-    clean = torch.cat([torch.full((1, *trigger.shape), 128), torch.from_numpy(search["images"][shown])]) / 255
+    assert exhibits.demonstration
+    names, shown = exhibits.class_names, [part[:EXAMPLES_SHOWN] for part in exhibits.demonstration]
+    clean = torch.cat([torch.full((1, *trigger.shape), 128), torch.from_numpy(shown[0])]) / 255
     alone, *painted = trigger.apply(clean).mul(255).round().clamp(0, 255).byte().numpy()
     pairs = [
-        [
-            (picture(search["images"][row]), class_label(search["labels"][row], names), False),
-            (picture(image), class_label(predicted, names), predicted == trigger.target),
-        ]
-        for row, image, predicted in zip(shown, painted, exhibits.predicted, strict=False)
+        [(picture(before), class_label(label, names), False), (picture(after), class_label(predicted, names), flipped)]
+        for after, before, label, predicted, flipped in zip(painted, *shown, strict=True)
     ]
     target = class_label(trigger.target, names)
     return {"alone": picture(alone), "pairs": pairs, "words": TRIGGER_WORDS[trigger.family], "target": target}

@@ -45,15 +45,20 @@ def suspect_words(verdict: Verdict) -> str:
     return f"{verdict.suspect_class} ({verdict.suspect_name})" if verdict.suspect_name else str(verdict.suspect_class)
 
 
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:SOURCES_SHOWN])) + (" and more" if len(items) > SOURCES_SHOWN else "")
+
+
 def facts(verdict: Verdict) -> dict[str, list[str]]:
     """What is said of one model, under its headings."""
-    sources = verdict.source_classes or []
-    listed = ", ".join(map(str, sources[:SOURCES_SHOWN])) + (" and more" if len(sources) > SOURCES_SHOWN else "")
+    pairs = verdict.all_to_all.pairs if verdict.all_to_all else []
+    sources = None if pairs else verdict.source_classes
     seen = ["The detector was fitted on this very model."] if verdict.in_training_set else []
     found: dict[str, Sequence[str | None]] = {
         "Error": [verdict.error],
         "Probability": [None if verdict.probability is None else f"{verdict.probability:.2f}"],
-        "Suspect class": [suspect_words(verdict) + (f", reached from {listed}" if sources else "")],
+        "Suspect class": [suspect_words(verdict) + (f", reached from {_listed(sources)}" if sources else "")],
+        "All to all": [_listed([f"{source} to {target}" for source, target in pairs])],
         "Warning": verdict.warnings,
         "Reasons": verdict.reasons,
         "Preprocessing": [verdict.preprocessing],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from trojanscan.verdict.bundle import Bundle, write_bundle
 from trojanscan.verdict.features import CASES, WITH_EXAMPLES
 from trojanscan.verdict.folds import Split, stratified_folds
 from trojanscan.verdict.table import Labelled
+
+if TYPE_CHECKING:
+    from trojanscan.verdict.fitting import Fitted
 
 
 @dataclass(frozen=True)
@@ -77,18 +81,20 @@ def configure(
     return replace(fit_and_write(table, out, settings, tune), skipped=skipped)
 
 
-def fit_and_write(
-    table: list[Labelled],
-    out: Path,
-    settings: Settings,
-    tune: bool = False,
-    splits: Sequence[Split] = (stratified_folds,),
-) -> Training:
+def fit_judges(
+    table: list[Labelled], cases: Sequence[str], candidates: Sequence[Settings], splits: Sequence[Split]
+) -> dict[str, "Fitted"]:
     """The first split gives the calibration and the metrics. The thresholds hold under every one."""
-    from trojanscan.verdict.fitting import alternatives, as_cautious_as, fit_cases
+    from trojanscan.verdict.fitting import as_cautious_as, fit_cases
 
-    candidates = alternatives(settings) if tune else [settings]
-    fitted, *others = (fit_cases(table, list(CASES), candidates, split(table, settings)) for split in splits)
+    fitted, *others = (fit_cases(table, cases, candidates, split(table, candidates[0])) for split in splits)
+    return {
+        case: replace(fit, judge=as_cautious_as(fit.judge, [other[case].judge for other in others]))
+        for case, fit in fitted.items()
+    }
+
+
+def write_fitted(fitted: dict[str, "Fitted"], table: list[Labelled], out: Path) -> Training:
     if "standard" not in fitted:
         raise ScanError("too few models have clean examples: put some beside at least three of each label")
     scanned = {scan.sample.case for scan in table}
@@ -99,6 +105,19 @@ def fit_and_write(
     }
     main = fitted["standard"]
     validation = {case: asdict(figures) for case, figures in metrics.items()}
-    judges = {case: as_cautious_as(fit.judge, [other[case].judge for other in others]) for case, fit in fitted.items()}
-    write_bundle(out, judges, table, main.settings, validation)
+    write_bundle(out, {case: fit.judge for case, fit in fitted.items()}, table, main.settings, validation)
     return Training(len({scan.sha256 for scan in table}), metrics, main.judge.suspects.importances, [])
+
+
+def fit_and_write(
+    table: list[Labelled],
+    out: Path,
+    settings: Settings,
+    tune: bool = False,
+    splits: Sequence[Split] = (stratified_folds,),
+) -> Training:
+    from trojanscan.verdict.fitting import alternatives
+
+    return write_fitted(
+        fit_judges(table, list(CASES), alternatives(settings) if tune else [settings], splits), table, out
+    )

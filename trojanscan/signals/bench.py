@@ -12,6 +12,7 @@ from torch.nn import functional
 from trojanscan.errors import ScanError
 from trojanscan.settings import Settings
 from trojanscan.signals.distortions import DISTORTIONS
+from trojanscan.signals.families import Family
 from trojanscan.signals.leads import Leads
 from trojanscan.signals.probe import Probe, Response
 from trojanscan.signals.residue import Residue
@@ -61,6 +62,8 @@ class Bench:
     # What the batch norms remember beyond the examples, if they can tell.
     residues: dict[str, Residue] = field(default_factory=dict)
     leads: dict[str, Leads] = field(default_factory=dict)
+    # The search's last triggers of each family, for all sources and for pairs.
+    finalists: list[tuple[Family, Tensor]] = field(default_factory=list)
     # For the report.
     notes: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)

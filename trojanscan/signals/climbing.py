@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from trojanscan.signals.bench import Bench, may_carry
 from trojanscan.signals.families import Family
+from trojanscan.signals.leads import Table
 
 T = TypeVar("T")
-# Yields images and their targets, and is sent each target's margin and the slope along the pixels.
+# Yields images and their targets, and is sent every class's margin and the slope along the pixels.
 Climber = Generator[tuple[Tensor, Tensor], tuple[Tensor, Tensor], T]
 # A trigger with this target climbs the residue alone, and its score means nothing.
 NO_TARGET = -1
@@ -40,9 +41,26 @@ class Candidates:
         return Candidates(*(getattr(self, item.name)[kept] for item in fields(self)))
 
 
-def promise(margins: Tensor, before: Tensor) -> Tensor:
+def promise(margins: Table, before: Table) -> Table:
     """The margin alone favours look-alike classes and the gain alone distant ones, so this lies between."""
     return margins - 0.5 * (before + 1)
+
+
+def one_step(
+    bench: Bench, family: Family, found: Candidates, shown: Tensor, targets: Tensor, step: int
+) -> Climber[Tensor]:
+    """Improve each trigger in place on its row of fitting images, which have a target each. Returns their margins."""
+    images = bench.shifted(bench.fit.images[shown.flatten()])
+    with torch.enable_grad():
+        painted = family.paint(found.rows.requires_grad_(), images.unflatten(0, shown.shape)).flatten(0, 1)
+    margins, pixel_slope = yield painted.detach(), targets
+    with torch.enable_grad():
+        (slope,) = torch.autograd.grad((painted * pixel_slope).sum(), found.rows)
+    slope = slope / slope.norm(dim=1, keepdim=True).clamp_min(1e-20)
+    found.slope.lerp_(slope, max(1 - MOMENTUM, 1 / (step + 1)))
+    found.square.lerp_(slope**2, max(0.1, 1 / (step + 1)))
+    found.rows = family.improve(found.rows.detach(), found.slope, found.square.sqrt() + 1e-8, step)
+    return margins
 
 
 def climb(bench: Bench, family: Family, found: Candidates, steps: range, each: int) -> Climber[None]:
@@ -52,17 +70,9 @@ def climb(bench: Bench, family: Family, found: Candidates, steps: range, each: i
     clean = bench.margins(bench.fit.logits)
     scores = []
     for step, shown in zip(steps, bench.draw(allowed, len(steps) * each).split(each, 1), strict=True):
-        images = bench.shifted(bench.fit.images[shown.flatten()])
-        with torch.enable_grad():
-            painted = family.paint(found.rows.requires_grad_(), images.unflatten(0, (-1, each))).flatten(0, 1)
-        margins, pixel_slope = yield painted.detach(), targets
-        with torch.enable_grad():
-            (slope,) = torch.autograd.grad((painted * pixel_slope).sum(), found.rows)
-        slope = slope / slope.norm(dim=1, keepdim=True).clamp_min(1e-20)
-        found.slope.lerp_(slope, max(1 - MOMENTUM, 1 / (step + 1)))
-        found.square.lerp_(slope**2, max(0.1, 1 / (step + 1)))
-        found.rows = family.improve(found.rows.detach(), found.slope, found.square.sqrt() + 1e-8, step)
-        scores.append(promise(margins, clean[shown.flatten(), targets]).view(-1, each).mean(1))
+        margins = yield from one_step(bench, family, found, shown, targets, step)
+        promises = promise(margins, clean[shown.flatten()]).gather(1, targets.clamp_min(0)[:, None])
+        scores.append(promises.view(-1, each).mean(1))
     found.score = torch.stack(scores[len(scores) // 2 :]).mean(0)
 
 
@@ -77,7 +87,7 @@ def _slopes(bench: Bench, images: Tensor, targets: Tensor) -> tuple[Tensor, Tens
     guide = bench.guide
     bonus = None if guide is None else lambda moments: WORTH_OF_AGREEMENT * guide.agreement(moments)
     logits, slopes = bench.probe.gradient(images, gain, bonus)
-    return bench.margins(logits).gather(1, targets[:, None])[:, 0], slopes
+    return bench.margins(logits), slopes
 
 
 def climb_together(bench: Bench, climbers: dict[str, Climber[T]]) -> dict[str, T]:

@@ -18,6 +18,7 @@ from trojanscan.signals import (
     last_layer,
     norms,
     pairs,
+    permutation,
     scouting,
     search,
     search_features,
@@ -47,6 +48,7 @@ SIGNALS = {
     "stimuli": Signal(stimuli.measure, stimuli.features),
     "scouting": Signal(scouting.measure, scouting.features),
     "search": Signal(search.measure, search_features.features),
+    "permutation": Signal(permutation.measure, permutation.features),
 }
 # The first two are measured before there is a bench.
 FEATURES = {"last_layer": last_layer.features, "synthesis": synthesis.features} | {

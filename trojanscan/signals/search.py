@@ -85,6 +85,7 @@ def _run_track(trial: Trial, family: Family, scope: str, gradients: int) -> Clim
         step = steps.stop
         if rung == 0:
             record = {"first_sources": found.sources, "first_targets": found.targets, "first_score": found.score}
+    bench.finalists.append((family, found.rows))
     record |= {"sources": found.sources, "targets": found.targets, "fit": found.score, "rows": found.rows.half()}
     record["strength"] = torch.tensor(family.strength)
     return record | trial.judge(family, found.rows, found.sources, found.targets)

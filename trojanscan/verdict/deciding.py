@@ -7,15 +7,13 @@ import numpy as np
 
 from trojanscan.settings import Settings
 from trojanscan.signals.last_layer import dixon_q, q_tail
-from trojanscan.signals.search_features import tracks
-from trojanscan.signals.summary import Evidence, ahead
 from trojanscan.verdict.bundle import Bundle
 from trojanscan.verdict.features import CASES_THAT_CLEAR, rows_of, sample_of
 from trojanscan.verdict.findings import Findings
 from trojanscan.verdict.judge import Judge
 from trojanscan.verdict.reasons import reasons, topology_summary
 from trojanscan.verdict.result import CLEAR, INCONCLUSIVE, SUSPECTED, Exhibits, Verdict
-from trojanscan.verdict.trigger import Trigger
+from trojanscan.verdict.showing import best_trigger, permuting_trigger
 
 
 def _word(probability: float, judge: Judge, case: str, findings: Findings) -> str:
@@ -25,37 +23,6 @@ def _word(probability: float, judge: Judge, case: str, findings: Findings) -> st
         return SUSPECTED
     may_clear = case in CASES_THAT_CLEAR and not findings.threats
     return CLEAR if may_clear and probability < judge.clear_below else INCONCLUSIVE
-
-
-def _conviction(track: Evidence, i: int) -> float:
-    """Highest for a trigger that always works, on every class, by a margin that other targets lack."""
-    success = (track["predicted"][i] == track["targets"][i]).mean() * (3 + (track["sources"][i] < 0))
-    lead = np.nan_to_num(ahead(track["margin"])[i])
-    return float(success + min(lead, 1) + 2 * min(track["margin"][i] - track["capped"][i], 1))
-
-
-def _best_trigger(search: Evidence, suspect: int) -> tuple[Trigger | None, list[int], list[int], list[int]]:
-    """The most convincing trigger for the suspect, the classes that fell to it, its images and their new classes."""
-    rows = [(name, track, i) for (name, _), track in tracks(search).items() for i in range(len(track["targets"]))]
-    working = [row for row in rows if row[1]["targets"][row[2]] == suspect and suspect in row[1]["predicted"][row[2]]]
-    if not working:
-        return None, [], [], []
-    name, track, i = max(working, key=lambda row: _conviction(*row[1:]))
-    shown, first = np.unique(track["shown"][i], return_index=True)
-    predicted = track["predicted"][i][first]
-    flipped = predicted == suspect
-    source = int(track["sources"][i])
-    trigger = Trigger(
-        family=name,
-        target=suspect,
-        source=source if source >= 0 else None,
-        flipped=int(flipped.sum()),
-        tried=len(shown),
-        shape=tuple(search["images"].shape[1:]),
-        strength=float(track["strength"]),
-        values=track["rows"][i],
-    )
-    return trigger, np.unique(search["labels"][shown[flipped]]).tolist(), shown.tolist(), predicted.tolist()
 
 
 def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings) -> Verdict:
@@ -76,13 +43,15 @@ def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings
     if case != findings.case:
         skipped.append(f"all but the last layer: this detector was not fitted for the case `{findings.case}`")
     word = _word(ruling.probability, judge, case, findings)
-    accused = word == SUSPECTED or ruling.probability >= judge.clear_below
-
-    trigger, sources, shown, predicted = None, list[int](), list[int](), list[int]()
+    shown = permuting_trigger(evidence.get("permutation", {}), ruling.suspect)
+    if shown and word == CLEAR:  # a judge that was fitted on no all-to-all backdoor does not know what this means
+        word = INCONCLUSIVE
+    accused = word == SUSPECTED or ruling.probability >= judge.clear_below or shown is not None
     if accused and "search" in evidence and case in CASES_THAT_CLEAR:
-        trigger, sources, shown, predicted = _best_trigger(evidence["search"], ruling.suspect)
+        shown = shown or best_trigger(evidence["search"], ruling.suspect)
+    suspect, tried = (shown.trigger.target, shown.demonstration) if shown else (ruling.suspect, None)
     notes = list(findings.notes)
-    if trigger and evidence["search"]["copied"][shown].any():
+    if shown and shown.copied:
         notes.append("A class had one example, so the trigger was checked on a moved copy of that image.")
     if case not in CASES_THAT_CLEAR:
         notes.append("Too little of the scan ran to clear a model.")
@@ -93,10 +62,11 @@ def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings
         model=model,
         verdict=word,
         probability=round(ruling.probability, 4),
-        suspect_class=ruling.suspect if accused else None,
-        suspect_name=names[ruling.suspect] if accused and names and ruling.suspect < len(names) else None,
-        source_classes=sources or None,
-        trigger=trigger,
+        suspect_class=suspect if accused else None,
+        suspect_name=names[suspect] if accused and names and suspect < len(names) else None,
+        source_classes=np.unique(tried.labels[tried.flipped]).tolist() if tried else None,
+        trigger=shown.trigger if shown else None,
+        all_to_all=shown.all_to_all if shown else None,
         q=q,
         q_class=None if q is None else int(means.argmax()),
         q_tail=None if q is None else q_tail(q, len(means)),
@@ -113,8 +83,6 @@ def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings
         sha256=findings.sha256,
         detector=bundle.name,
         features={name: float(value[0]) for name, value in rows.model.items()},
-        exhibits=Exhibits(
-            evidence, names, asdict(settings), judge.clean, judge.backdoored, thresholds, shown, predicted
-        ),
+        exhibits=Exhibits(evidence, names, asdict(settings), judge.clean, judge.backdoored, thresholds, tried),
     )
     return replace(verdict, reasons=reasons(verdict, ruling.suspect, names))

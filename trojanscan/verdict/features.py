@@ -10,9 +10,11 @@ from trojanscan.verdict.controls import controlled
 
 # Raise EVIDENCE_VERSION when a signal measures more or something else, which empties caches. FEATURE_VERSION rises only
 # when a feature changes its meaning or goes, which locks out every stored detector.
-EVIDENCE_VERSION, FEATURE_VERSION = 5, 3
+EVIDENCE_VERSION, FEATURE_VERSION = 6, 3
 
 WEIGHT_FAMILIES = ("q", "weights")
+# The families that a case's scans lack, and that its judge must therefore not learn from fuller scans.
+LACKING = {"forward": ("scouting", "search", "permutation"), "short": ("permutation",), "no-examples": ("permutation",)}
 SHORTLIST = 12
 WITH_EXAMPLES = ("short", "standard")
 # The cases that can each be fitted on the scans of which others.
@@ -55,7 +57,7 @@ def family(name: str) -> str:
 def _visible_in(case: str) -> Callable[[str], bool]:
     if case == "weights":
         return lambda name: family(name) in WEIGHT_FAMILIES or name == "context.classes"
-    return lambda name: case != "forward" or family(name) not in ("scouting", "search")
+    return lambda name: family(name) not in LACKING.get(case, ())
 
 
 def _shortlist(classes: Columns, visible: Callable[[str], bool]) -> np.ndarray:

@@ -120,19 +120,19 @@ def fit_cases(
     fold_of: dict[str, int],
     families: tuple[str, ...] | None = None,
 ) -> dict[str, Fitted]:
-    """A judge for each case that the models with a fold can teach. Cases with the same rows share trees."""
+    """A judge for each case that the models with a fold can teach. With only short scans, two cases share trees."""
     fitted: dict[str, Fitted] = {}
-    shared: dict[object, list[_Folds]] = {}
+    shared: dict[str, list[_Folds]] = {}
     for case in cases:
         scans = [scan for scan in _teachers(table, case) if scan.sha256 in fold_of]
         labels, folds = np.array([scan.label for scan in scans]), np.array([fold_of[scan.sha256] for scan in scans])
         if min(len(set(folds[labels == label])) for label in (0, 1)) < 2 or len(set(folds)) < 3:
             continue
-        key = (CASES[case], len(scans)) if case in CASES[case] else case
+        own = np.array([scan.sample.case == case for scan in scans])
+        key = "short" if case == "standard" and not own.any() else case
         if key not in shared:
             rows = aligned([rows_of(scan.sample, case, families) for scan in scans])
             shared[key] = [_Folds(scans, rows, folds, settings) for settings in candidates]
-        own = np.array([scan.sample.case == case for scan in scans])
         judged = own if own.any() else ~own
         if min((own & (labels == label)).sum() for label in (0, 1)) < LEAST_TO_CALIBRATE:
             own = np.ones_like(own)

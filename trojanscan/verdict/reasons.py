@@ -48,6 +48,10 @@ GENERAL = {
         "the best trigger for {0} does not give images that class's own colours or shapes",
         "the best trigger works in part by giving images its target's own colours or shapes",
     ),
+    "permutation": (
+        "one trigger sends classes each to a different class",
+        "no trigger was found that sends each class to a different class",
+    ),
     "synthesis": ("{0} is unusually easy to reach from noise", "no class is unusually easy to reach from noise"),
 }
 
@@ -64,7 +68,10 @@ def _sentence(family: str, raises: bool, verdict: Verdict, suspect: str, names: 
         if verdict.q_tail is not None and verdict.q_tail < 0.1:
             return f"{class_label(verdict.q_class, names)}'s last-layer weights have an outlying mean ({figures})"
         return f"the mean last-layer weight {f'of {suspect} is high' if raises else 'singles out no class'} ({figures})"
-    if family == "search" and raises and (trigger := verdict.trigger):
+    if family == "permutation" and raises and verdict.trigger and (found := verdict.all_to_all):
+        counts = f"{found.flipped} of {found.tried} unseen images"
+        return f"{TRIGGER_WORDS[verdict.trigger.family]} turned {counts}, each class into a different one"
+    if family == "search" and raises and not verdict.all_to_all and (trigger := verdict.trigger):
         sources = "other classes" if trigger.source is None else class_label(trigger.source, names)
         kind = "synthesised" if verdict.case == "no-examples" else "unseen"
         counts = f"{trigger.flipped} of {trigger.tried} {kind} images"

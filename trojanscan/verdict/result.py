@@ -1,8 +1,10 @@
 """What a scan answers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trojanscan.signals.summary import Evidence
 from trojanscan.verdict.trigger import Trigger
@@ -14,8 +16,26 @@ EXIT_STATUS = {SUSPECTED: 1, NOT_SCANNED: 2, INCONCLUSIVE: 3, CLEAR: 0}
 
 
 @dataclass(frozen=True)
+class AllToAll:
+    """The trigger sent `flipped` of `tried` images that it was not fitted to along these (source, target) pairs."""
+
+    pairs: list[tuple[int, int]]
+    flipped: int
+    tried: int
+
+
+class Demonstration(NamedTuple):
+    """The images that a trigger was tried on, their classes without and with it, and which went where it aimed."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    predicted: np.ndarray
+    flipped: np.ndarray
+
+
+@dataclass(frozen=True)
 class Exhibits:
-    """What a page needs beyond the verdict. `shown` and `predicted` are the trigger's images and their new classes."""
+    """What a page needs beyond the verdict."""
 
     evidence: dict[str, Evidence]
     class_names: list[str] | None
@@ -23,8 +43,7 @@ class Exhibits:
     clean: list[float]
     backdoored: list[float]
     thresholds: tuple[float, float]
-    shown: list[int]
-    predicted: list[int]
+    demonstration: Demonstration | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,7 @@ class Verdict:
     sha256: str | None = None
     detector: str | None = None
     version: str = __version__
+    all_to_all: AllToAll | None = None
     features: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
     exhibits: Exhibits | None = field(default=None, repr=False, compare=False)
 
@@ -64,6 +84,8 @@ class Verdict:
         record = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
         if self.trigger:
             record["trigger"] = {item.name: getattr(self.trigger, item.name) for item in fields(Trigger) if item.repr}
+        if self.all_to_all:
+            record["all_to_all"] = asdict(self.all_to_all)
         return record
 
 
