@@ -27,7 +27,7 @@ ABLATIONS = {
     "all but the stand-in": all_but("looks"),
     "all but the permutation": all_but("permutation"),
     "both papers": PAPERS,
-    "all but scouting, search and the stand-in": FORWARD,
+    "all but scouting, search, the stand-in and the permutation": FORWARD,
     "all but topology and graph": all_but("topology", "graph"),
     "all but norms and scouting": all_but("norms", "scouting"),
     "all": None,
