@@ -220,6 +220,15 @@ def test_a_detector_of_format_1_rules_as_it_did_when_it_was_written():
     assert [ruling.probability for ruling in rulings] == pytest.approx([0.10706, 0.6127, 0.08287, 0.97767], abs=1e-5)
 
 
+def test_a_detector_of_format_2_rules_as_one_that_gives_the_permutation_no_weight(quick_detector, tmp_path):
+    folder = shutil.copytree(quick_detector, tmp_path / "detector")
+    manifest = json.loads((folder / "bundle.json").read_text()) | {"format_version": 2}
+    assert {judge["calibration"]["weights"].pop() for judge in manifest["judges"].values()} == {0}
+    (folder / "bundle.json").write_text(json.dumps(manifest))
+    old, new = (trojanscan.scan(CLEAN, detector=each) for each in (folder, quick_detector))
+    assert (old.probability, old.contributions) == (new.probability, new.contributions)
+
+
 def test_another_version_or_a_damaged_part_is_refused(quick_detector, tmp_path):
     folder = shutil.copytree(quick_detector, tmp_path / "detector")
     for trees in folder.glob("trees-*"):

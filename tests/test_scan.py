@@ -159,11 +159,11 @@ def test_a_deadline_gives_the_best_answer_so_far_and_lists_the_rest(monkeypatch)
 
     at_once = trojanscan.scan(CLEAN, timeout=0.01)
     assert (at_once.case, at_once.verdict) == ("weights", "inconclusive")
-    assert at_once.skipped == ["stimulation, idle, pairs, norms, stimuli, scouting, search: out of time"]
+    assert at_once.skipped == ["stimulation, idle, pairs, norms, stimuli, scouting, search, permutation: out of time"]
     search = registry.SIGNALS["search"]
     monkeypatch.setitem(registry.SIGNALS, "search", search._replace(measure=late))
     cut = trojanscan.scan(CLEAN)
-    assert (cut.case, cut.verdict, cut.skipped) == ("forward", "inconclusive", ["search: out of time"])
+    assert (cut.case, cut.verdict, cut.skipped) == ("forward", "inconclusive", ["search, permutation: out of time"])
 
 
 def test_wrong_settings_raise_and_bad_files_do_not(tmp_path):

@@ -20,7 +20,7 @@ from trojanscan.verdict.features import FEATURE_VERSION
 from trojanscan.verdict.judge import Calibration, Judge, Scorer
 from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "bundle.json"
 VECTORS = ("mean", "deviation", "weights")
 PART = re.compile(r"(trees|features|table)-([0-9a-f]{12})\.(txt|json|npz)")
@@ -90,7 +90,10 @@ class Bundle:
     def judge(self, case: str) -> Judge:
         saved = self.manifest["judges"][case]
         scorers = {role: self._scorer(saved[role]) for role in ("suspects", "model")}
-        return Judge(**saved | scorers | {"calibration": Calibration(**saved["calibration"])})
+        calibration = Calibration(**saved["calibration"])
+        if self.manifest["format_version"] < 3:  # it has no weight for the permutation
+            calibration = replace(calibration, weights=(*calibration.weights, 0.0))
+        return Judge(**saved | scorers | {"calibration": calibration})
 
     def table(self) -> list[Labelled]:
         return read_table(self._part(self.manifest["table"]))

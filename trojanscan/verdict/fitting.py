@@ -11,7 +11,7 @@ from trojanscan.rounds.metrics import cross_entropies
 from trojanscan.settings import Settings
 from trojanscan.verdict.boosting import Bag, fit_scorer, stack
 from trojanscan.verdict.features import CASES, Rows, aligned, rows_of
-from trojanscan.verdict.judge import Calibration, Judge, Scorer, pooled
+from trojanscan.verdict.judge import Calibration, Judge, Scorer, permuted, pooled
 from trojanscan.verdict.table import Labelled
 
 LEAST_TO_CALIBRATE = 30
@@ -47,7 +47,7 @@ def _may_be_guilty(scan: Labelled, rows: Rows) -> np.ndarray:
 
 def _calibrate(scores: np.ndarray, labels: np.ndarray) -> Calibration:
     fit = LogisticRegression(class_weight="balanced").fit(scores, labels)
-    return Calibration((float(fit.coef_[0, 0]), float(fit.coef_[0, 1])), float(fit.intercept_[0]))
+    return Calibration(tuple(fit.coef_[0].tolist()), float(fit.intercept_[0]))
 
 
 class _Folds:
@@ -80,12 +80,12 @@ class _Folds:
             scores = np.split(suspects.score(stack([part.suspects for part in rows])), ends)
             odds, accused = zip(*map(pooled, scores, (part.accused for part in rows)), strict=True)
             whole = model.score(stack([part.model for part in rows]))
-            self._results[fold, without] = np.stack([odds, whole, accused], 1)
+            self._results[fold, without] = np.stack([odds, whole, list(map(permuted, rows)), accused], 1)
         return self._results[fold, without]
 
     def unseen(self, also_without: frozenset[int] = frozenset()) -> np.ndarray:
-        """For each scan, two scores and a suspect from a fit without its fold."""
-        results = np.full((len(self.folds), 3), np.nan)
+        """For each scan, three scores and a suspect from a fit without its fold."""
+        results = np.full((len(self.folds), 4), np.nan)
         for fold in set(self.folds.tolist()) - also_without:
             results[self.folds == fold] = self._predict(fold, also_without | {fold})
         return results
@@ -96,7 +96,7 @@ def _choose(options: list[_Folds], own: np.ndarray, without: frozenset[int]) -> 
     used = own & ~np.isin(options[0].folds, list(without))
     results = []
     for option in options:
-        scores, labels = option.unseen(without)[used, :2], option.labels[used]
+        scores, labels = option.unseen(without)[used, :-1], option.labels[used]
         calibration = _calibrate(scores, labels)
         results.append((cross_entropies(labels, calibration.probability(scores)).mean(), option, calibration))
     return min(results, key=lambda result: result[0])[1:]
@@ -142,8 +142,8 @@ def fit_cases(
             option, calibration = _choose(shared[key], own, frozenset({fold}))
             results = option.unseen()[folds == fold]
             probabilities[folds == fold], suspects[folds == fold] = (
-                calibration.probability(results[:, :2]),
-                results[:, 2],
+                calibration.probability(results[:, :-1]),
+                results[:, -1],
             )
         option, calibration = _choose(shared[key], own, frozenset())
         clean, backdoored = (np.sort(probabilities[own & (labels == label)]) for label in (0, 1))

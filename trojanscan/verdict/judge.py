@@ -16,6 +16,14 @@ LEAST_PROBABILITY = 0.01
 # The ridge holds bends back more than slopes. The usual distance is that of a standard normal from its mean.
 # Stored weights rely on both, so changing either makes a new format.
 BEND, USUAL_DISTANCE = 0.6, 0.8
+# Chance lets a clean model's `permutation.margin+` reach about this.
+PERMUTED_BY_CHANCE = 0.4
+
+
+def permuted(rows: Rows) -> float:
+    """How plainly a trigger permutes the classes. That is decisive, but the scorers let no one feature decide."""
+    margin = float(rows.model.get("permutation.margin+", [np.nan])[0])
+    return 10 * float(np.fmax(margin - PERMUTED_BY_CHANCE, 0))
 
 
 def tamed(standardised: np.ndarray) -> np.ndarray:
@@ -64,9 +72,9 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Maps the suspects' pooled score and the model's score to a probability, for even odds beforehand."""
+    """Maps the suspects' pooled score, the model's score and `permuted` to a probability, for even odds beforehand."""
 
-    weights: tuple[float, float]
+    weights: tuple[float, ...]
     bias: float
 
     def probability(self, scores: np.ndarray) -> np.ndarray:
@@ -99,12 +107,15 @@ class Judge:
         scores = self.suspects.score(rows.suspects)
         log_odds, suspect = pooled(scores, rows.accused)
         best = int(np.where(rows.accused == suspect, scores, -np.inf).argmax())
-        totals: dict[str, float] = {}
+        *weights, of_permuting = self.calibration.weights
+        totals = {"permutation": part} if (part := of_permuting * permuted(rows)) else {}
         parts = (self.suspects, rows.suspects, best), (self.model, rows.model, 0)
-        for weight, (scorer, columns, row) in zip(self.calibration.weights, parts, strict=True):
+        for weight, (scorer, columns, row) in zip(weights, parts, strict=True):
             for name, value in zip(scorer.names, scorer.contributions(columns)[row].tolist(), strict=True):
                 # That something was not measured can move the score, but is not evidence from its signal.
                 signal = "context" if np.isnan(columns[name][row]) else family(name)
                 totals[signal] = totals.get(signal, 0) + weight * value
-        probability = self.calibration.probability(np.array([log_odds, self.model.score(rows.model)[0]]))
+        probability = self.calibration.probability(
+            np.array([log_odds, self.model.score(rows.model)[0], permuted(rows)])
+        )
         return Ruling(float(probability), suspect, totals)
