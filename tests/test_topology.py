@@ -1,4 +1,3 @@
-import dcor
 import networkx as nx
 import numpy as np
 import pytest
@@ -14,6 +13,8 @@ CORRELATIONS = homology.correlate(ACTIVITY, "pearson")
 
 
 def test_correlations_match_numpy_and_dcor():
+    import dcor  # slow, so only the process that runs this test should pay for it
+
     assert np.allclose(CORRELATIONS, np.corrcoef(ACTIVITY.T), atol=1e-5)
     expected = [dcor.distance_correlation(ACTIVITY[:, 0], ACTIVITY[:, i]) for i in range(10)]
     assert np.allclose(homology.correlate(ACTIVITY, "distance")[0, :10], expected, atol=1e-4)
