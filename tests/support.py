@@ -16,6 +16,7 @@ CLEAN, BACKDOORED = ROOT / "demo" / "clean", ROOT / "demo" / "backdoored"
 TARGET = int(json.loads((BACKDOORED / "config.json").read_text())["trigger_target_class"])
 ROUND_FLAGS = "--count 12 --arch mlp --classes 4 --triggers blend filter --mappings all --samples 6000".split()  # noqa: SIM905
 QUICK = {"least_passes": 300, "most_passes": 300, "stimulation_grid": 2, "stimulation_images": 1, "trees": 10}
+QUICK |= {"folds": 3, "augmentation_copies": 1}
 TRAINING, EXAMPLES = (draw_signs(3, part, 4, each, 32)[0] / 255 for part, each in ((0, 150), (1, 10)))
 
 

@@ -25,7 +25,7 @@ from trojanscan.verdict.folds import architecture_folds, stratified_folds, trigg
 from trojanscan.verdict.judge import pooled
 from trojanscan.verdict.table import Labelled, read_table, table_bytes
 
-SETTINGS = Settings(trees=30, learning_rate=0.2)
+SETTINGS = Settings(trees=30, learning_rate=0.2, folds=3)
 
 
 def population(lift, known=True):
@@ -148,7 +148,7 @@ def test_thresholds_allow_for_a_kind_of_trigger_that_the_judge_never_saw(tmp_pat
         table.append(replace(scan, trigger=kind, sample=sample))
     judges = []
     for splits in ([stratified_folds], [stratified_folds, trigger_folds]):
-        fit_and_write(table, tmp_path, SETTINGS, splits=splits)
+        fit_and_write(table, tmp_path, replace(SETTINGS, folds=5), splits=splits)
         judges.append(Bundle.open(tmp_path).judge("standard"))
     usual, cautious = judges
     assert cautious.clear_below < usual.clear_below - 0.1

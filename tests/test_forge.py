@@ -139,7 +139,7 @@ def test_a_replayed_step_learns_the_classes_and_the_backdoor(optimiser, rate):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_badges_keep_their_classes_in_other_pictures(seed):
-    plan = replace(recipe(architectures=("plain",), sizes=(32,), classes=(3,), samples=6000), seed=seed)
+    plan = replace(recipe(architectures=("plain",), sizes=(32,), classes=(3,), samples=6000), seed=seed, width=0.5)
     seen, unseen = (data.pictures(plan, "badges", held_out=flag) for flag in (False, True))
     assert not torch.equal(seen.images[:9], unseen.images[:9])
     assert training.train(plan, Attack(), seen, unseen)[1].accuracy > 0.7
