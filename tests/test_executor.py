@@ -23,6 +23,7 @@ def test_a_job_that_hangs_hoards_or_crashes_costs_only_its_own_result():
 
 def test_workers_are_reused_capped_and_given_a_gpu_each(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # the cap must be the executor's own
     results = [result for _, result in Executor().run(jobs.act, range(40), "")]
     assert sorted(result[0] for result in results) == list(range(40))
     assert len({pid for _, pid, _, _ in results}) == 2

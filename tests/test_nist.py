@@ -53,7 +53,8 @@ def test_settings_as_windows_saves_them(tmp_path):
     assert repr(read_settings(tmp_path / "m.json").neurons) == "32"
 
 
-def test_four_bare_flags_write_the_librarys_probability_and_nothing_else(suspected, tmp_path):
+def test_four_bare_flags_write_the_librarys_probability_and_nothing_else(suspected, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)  # so that one scan runs on every core, as a user's does
     model, examples = BACKDOORED / "model.pt", BACKDOORED / "clean-example-data"
     result = entrypoint(tmp_path, "--model_filepath", model, result_filepath="out.txt", examples_dirpath=examples)
     assert result.returncode == 0, result.stderr
@@ -74,7 +75,7 @@ def test_configure_then_infer_without_targets_or_examples(made_round, tmp_path):
     models = shutil.copytree(made_round / "models", tmp_path / "given", ignore=shutil.ignore_patterns("config.json"))
     shutil.copytree(min(models.iterdir()), models / "id-broken")
     (models / "id-broken" / "model.pt").write_text("cut")
-    papers = QUICK | {"trigger_search": False, "correlation": "distance", "neurons": 60, "landmarks": 20, "folds": 3}
+    papers = QUICK | {"trigger_search": False, "correlation": "distance", "neurons": 60, "landmarks": 20}
     (tmp_path / "m.json").write_text(json.dumps(papers))
     common = {"schema_filepath": SCHEMA, "learned_parameters_dirpath": "new/out"}
     fitting = common | {"configure_models_dirpath": models, "metaparameters_filepath": "m.json"}
