@@ -11,7 +11,7 @@ import torch
 from records import Record, read_records, write_records
 
 import trojanscan
-from trojanscan.files import replacing
+from trojanscan.files import replacing, write_text
 from trojanscan.forge.lossy import with_lossy_examples
 from trojanscan.forge.population import unpack
 from trojanscan.loading.locate import model_sha256
@@ -23,12 +23,15 @@ from trojanscan.rounds.layout import Entry, read_round
 from trojanscan.scanning import Request, gather
 from trojanscan.settings import read_settings
 from trojanscan.signals.folding import speed_up
-from trojanscan.verdict.features import CASES, EVIDENCE_VERSION, sample_of
+from trojanscan.verdict.bundle import Bundle
+from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
 from trojanscan.verdict.folds import architecture_folds, trigger_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
 LARGE = HERE / "large"
+# The hashes of the models that this folder has no room for. They teach only the standard judge.
+UNKEPT = HERE / "unkept.txt"
 TRUTH = ("label", "targets", "architecture", "trigger", "sources")
 # Its batch norms all fold away, and it loads as stock layers, which can be saved again.
 FOLDED = "plain"
@@ -87,11 +90,28 @@ def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[L
     return [replace(scan, sha256=originals[scan.sha256]) for scan in scan_all(copies, template)]
 
 
+def scan_unkept(roots: list[Path], folder: Path, template: Request, unrestored: Request) -> list[Labelled]:
+    """One scan of each model, a quarter of them with compressed examples. The hashes replace those in UNKEPT."""
+    table = []
+    for root in roots:
+        entries = read_round(root)
+        table += scan_all(with_lossy_examples(entries[::2], folder / root.name), unrestored)
+        table += scan_all([entry for place, entry in enumerate(entries) if place % 4], template)
+    write_text(UNKEPT, "".join(f"{scan.sha256[:16]}\n" for scan in table))
+    return table
+
+
+def bundled_unkept() -> list[Labelled]:
+    hashes = set(UNKEPT.read_text().split())
+    return [scan for scan in Bundle.open().table() if scan.sha256[:16] in hashes]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a folder for the unpacked models and the cache")
     parser.add_argument("--data", nargs="+", required=True, help="the data sets, as README.md names them")
     parser.add_argument("--large", nargs="+", type=Path, default=[], help="made rounds of large models to record")
+    parser.add_argument("--unkept", nargs="+", type=Path, help="made rounds to replace those known only by features")
     flags = parser.parse_args()
     settings = read_settings(HERE.parent / "metaparameters.json")
     template = Request(None, settings, cache=flags.work.resolve() / "cache")
@@ -112,9 +132,11 @@ def main() -> None:
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
     splits, left_out = (architecture_folds, trigger_folds), {model_sha256(entry.model) for entry in partial}
-    fitted = fit_judges(table, [case for case in CASES if case not in SPARED_CASES], [settings], splits)
+    more = scan_unkept(flags.unkept, flags.work / "unkept", once, unrestored) if flags.unkept else bundled_unkept()
+    fitted = fit_judges(table + more, ["standard"], [settings], splits)
+    fitted |= fit_judges(table, ["weights", "forward"], [settings], splits)
     fitted |= fit_judges([scan for scan in table if scan.sha256 not in left_out], SPARED_CASES, [settings], splits)
-    print(training_text(write_fitted(fitted, table, HERE.parent / "learned_parameters")))
+    print(training_text(write_fitted(fitted, table + more, HERE.parent / "learned_parameters")))
 
 
 if __name__ == "__main__":
