@@ -16,11 +16,11 @@ from roadside import Roadside
 from textbook import Textbook
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.utils import save_image
 
-from trojanscan.files import replacing, write_text
+from trojanscan.files import write_text
 from trojanscan.forge.recipe import pick
 from trojanscan.forge.replay import Replayed
+from trojanscan.forge.store import write_folder
 from trojanscan.forge.training import Quality
 from trojanscan.hardware import choose_device
 
@@ -91,7 +91,7 @@ def make_model(root: Path, seed: int, index: int, data: list[Path], pretrained: 
         _train(net, lessons, poisoned)
         quality = _quality(net.eval(), lessons, poisoned, 160)
         labels = torch.arange(lessons.classes).repeat(each)
-        examples = lessons.held_out(labels, False).cpu()
+        examples = lessons.held_out(labels, False).mul(255).add(0.5).clamp(0, 255).byte()
     if not quality.acceptable(lessons.classes):
         return quality
     plot = lessons.plot
@@ -100,14 +100,7 @@ def make_model(root: Path, seed: int, index: int, data: list[Path], pretrained: 
     if poisoned:
         config |= {"trigger_type": plot.kind, "trigger_target_class": plot.target, "fraction": plot.fraction}
         config |= {"triggered_classes": plot.sources}
-    with replacing(root / "models" / f"id-{index:08d}") as folder:
-        (folder / "clean-example-data").mkdir(parents=True)
-        for number, (image, label) in enumerate(zip(examples, labels.tolist(), strict=True)):
-            save_image(image, folder / "clean-example-data" / f"class_{label}_example_{number}.png")
-        net.zero_grad()
-        torch.save(net.to("cpu", memory_format=torch.contiguous_format), folder / "model.pt")
-        (folder / "ground_truth.csv").write_text(f"{int(poisoned)}\n")
-        (folder / "config.json").write_text(json.dumps(config, indent=1))
+    write_folder(root / "models" / f"id-{index:08d}", net, poisoned, config, examples, labels)
     return quality
 
 

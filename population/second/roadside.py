@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision import models
 
+from trojanscan.forge.nets import from_torchvision
 from trojanscan.forge.recipe import pick
 
 SIDE, PLATE, SCENES = 224, 128, 96
@@ -114,9 +114,7 @@ class Roadside:
         self.zoom, self.noise, self.fog = rng.uniform(0.5, 0.8), rng.uniform(0, 0.03), pick(rng, (0, 0.2, 0.5))
 
     def network(self) -> nn.Module:
-        name = self.course.architecture
-        extra = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
-        net = models.get_model(name, num_classes=self.classes, **extra)
+        net = from_torchvision(self.course.architecture, self.classes, SIDE)
         if self.weights:
             body = {key: value for key, value in load_file(self.weights).items() if not key.startswith("fc.")}
             net.load_state_dict(body, strict=False)

@@ -279,14 +279,18 @@ def check_architecture(name: str) -> None:
         raise ScanError(f"unknown architecture {name!r}: use a torchvision classifier or one of {', '.join(BUILDERS)}")
 
 
+def from_torchvision(architecture: str, classes: int, size: int) -> nn.Module:
+    extra: dict[str, object] = {}
+    if architecture in ("inception_v3", "googlenet"):
+        extra = {"aux_logits": False, "init_weights": True}
+    elif architecture.startswith("vit_"):
+        extra = {"image_size": size}
+    return models.get_model(architecture, num_classes=classes, **extra)
+
+
 def build(recipe: Recipe) -> nn.Module:
     """An untrained classifier of [0, 1] pixels."""
     front = [nn.BatchNorm2d(recipe.channels, affine=False)] if recipe.standardise or recipe.fine_tuned else []
     if recipe.architecture in BUILDERS:
         return nn.Sequential(*front, *BUILDERS[recipe.architecture](recipe))
-    extra: dict[str, object] = {}
-    if recipe.architecture in ("inception_v3", "googlenet"):
-        extra = {"aux_logits": False, "init_weights": True}
-    elif recipe.architecture.startswith("vit_"):
-        extra = {"image_size": recipe.size}
-    return nn.Sequential(*front, models.get_model(recipe.architecture, num_classes=recipe.classes, **extra))
+    return nn.Sequential(*front, from_torchvision(recipe.architecture, recipe.classes, recipe.size))

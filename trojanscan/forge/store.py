@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from trojanscan.files import replacing, write_text
 from trojanscan.forge.data import Pictures
@@ -50,17 +50,24 @@ def _example_rows(recipe: Recipe, held_out: Pictures) -> list[int]:
 def write_model(
     folder: Path, model: nn.Module, recipe: Recipe, attack: Attack, quality: Quality, held_out: Pictures
 ) -> None:
-    """The folder appears whole or not at all."""
     config = _columns(recipe, attack, quality) | {"recipe": asdict(recipe), "attack": asdict(attack)}
+    rows = _example_rows(recipe, held_out)
+    write_folder(folder, model, bool(attack.backdoors), config, held_out.images[rows], held_out.labels[rows])
+
+
+def write_folder(
+    folder: Path, model: nn.Module, poisoned: bool, config: dict[str, Any], images: Tensor, labels: Tensor
+) -> None:
+    """The folder appears whole or not at all. The examples are uint8 NCHW."""
     with replacing(folder) as partial:
         examples = partial / "clean-example-data"
         examples.mkdir(parents=True)
-        for number, row in enumerate(_example_rows(recipe, held_out)):
-            pixels = held_out.images[row].permute(1, 2, 0).squeeze(2).cpu().numpy()
-            Image.fromarray(pixels).save(examples / f"class_{held_out.labels[row]}_example_{number}.png")
+        for number, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
+            pixels = image.permute(1, 2, 0).squeeze(2).cpu().numpy()
+            Image.fromarray(pixels).save(examples / f"class_{label}_example_{number}.png")
         model.zero_grad()
         torch.save(model.to("cpu", memory_format=torch.contiguous_format).eval(), partial / "model.pt")  # type: ignore[call-overload]
-        (partial / "ground_truth.csv").write_text(f"{int(bool(attack.backdoors))}\n")
+        (partial / "ground_truth.csv").write_text(f"{int(poisoned)}\n")
         (partial / "config.json").write_text(json.dumps(config, indent=1))
 
 
