@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 from records import Record, read_records, write_records
+from unkept import read_unkept, write_unkept
 
 import trojanscan
-from trojanscan.files import replacing, write_text
+from trojanscan.files import replacing
 from trojanscan.forge.lossy import with_lossy_examples
 from trojanscan.forge.population import unpack
 from trojanscan.loading.locate import model_sha256
@@ -21,17 +22,17 @@ from trojanscan.rounds.evaluation import request_for
 from trojanscan.rounds.executor import Executor
 from trojanscan.rounds.layout import Entry, read_round
 from trojanscan.scanning import Request, gather
-from trojanscan.settings import read_settings
+from trojanscan.settings import Settings, read_settings
 from trojanscan.signals.folding import speed_up
 from trojanscan.verdict.bundle import Bundle
-from trojanscan.verdict.features import EVIDENCE_VERSION, sample_of
+from trojanscan.verdict.features import CASES, EVIDENCE_VERSION, sample_of
 from trojanscan.verdict.folds import architecture_folds, trigger_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
 LARGE = HERE / "large"
-# The hashes of the models that this folder has no room for. They teach only the standard judge.
-UNKEPT = HERE / "unkept.txt"
+# The models that this folder has no room for, and the judges that they teach.
+UNKEPT, TAUGHT_BY_UNKEPT = HERE / "unkept.txt", ["standard"]
 TRUTH = ("label", "targets", "architecture", "trigger", "sources")
 # Its batch norms all fold away, and it loads as stock layers, which can be saved again.
 FOLDED = "plain"
@@ -63,12 +64,16 @@ def record(root: Path, template: Request) -> None:
     (LARGE / f"recipe-{seed}.json").write_text(recipe)
 
 
+def check_comparable(version: int, path: Path, flag: str) -> None:
+    if not {version, EVIDENCE_VERSION} <= COMPARABLE_EVIDENCE:
+        sys.exit(f"{path.name} is from other signals: make its models again and give them with {flag}")
+
+
 def recorded() -> list[Labelled]:
     table = []
     for path in sorted(LARGE.glob("evidence-*.xz")):
         for scan in read_records(path):
-            if not {scan.evidence_version, EVIDENCE_VERSION} <= COMPARABLE_EVIDENCE:
-                sys.exit(f"{path.name} is from other signals: make its round again and give it with --large")
+            check_comparable(scan.evidence_version, path, "--large")
             sample = sample_of(scan.findings.evidence, scan.findings.passes, scan.findings.case)
             table.append(Labelled(scan.findings.sha256, **scan.truth, sample=sample))
     return table
@@ -91,19 +96,30 @@ def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[L
 
 
 def scan_unkept(roots: list[Path], folder: Path, template: Request, unrestored: Request) -> list[Labelled]:
-    """One scan of each model, a quarter of them with compressed examples. The hashes replace those in UNKEPT."""
+    """One scan of each model, a quarter of them with compressed examples."""
     table = []
     for root in roots:
         entries = read_round(root)
         table += scan_all(with_lossy_examples(entries[::2], folder / root.name), unrestored)
         table += scan_all([entry for place, entry in enumerate(entries) if place % 4], template)
-    write_text(UNKEPT, "".join(f"{scan.sha256[:16]}\n" for scan in table))
     return table
 
 
 def bundled_unkept() -> list[Labelled]:
-    hashes = set(UNKEPT.read_text().split())
-    return [scan for scan in Bundle.open().table() if scan.sha256[:16] in hashes]
+    version, scans = read_unkept(UNKEPT, Bundle.open().table())
+    check_comparable(version, UNKEPT, "--unkept")
+    return scans
+
+
+def fit(kept: list[Labelled], unkept: list[Labelled], partial: set[str], settings: Settings) -> None:
+    """Fit every judge and write the bundle. `partial` holds the hashes of the models of PARTIAL_ROUNDS."""
+    fitted = {}
+    for case in CASES:
+        teachers = [scan for scan in kept if case not in SPARED_CASES or scan.sha256 not in partial]
+        teachers += unkept if case in TAUGHT_BY_UNKEPT else []
+        fitted |= fit_judges(teachers, [case], [settings], (architecture_folds, trigger_folds))
+    print(training_text(write_fitted(fitted, kept + unkept, HERE.parent / "learned_parameters")))
+    write_unkept(UNKEPT, unkept)
 
 
 def main() -> None:
@@ -117,6 +133,9 @@ def main() -> None:
     template = Request(None, settings, cache=flags.work.resolve() / "cache")
     with_examples = replace(template, settings=replace(settings, fit_no_examples=False))
     once = replace(template, settings=replace(with_examples.settings, fit_least_passes=False))
+    # The judge must also know examples that are too large, or too often resized, to be restored.
+    unrestored = replace(once, settings=replace(once.settings, restore_examples=False))
+    unkept = scan_unkept(flags.unkept, flags.work / "unkept", once, unrestored) if flags.unkept else bundled_unkept()
     for root in flags.large:
         record(root, with_examples)
     large = recorded()
@@ -126,17 +145,10 @@ def main() -> None:
     entries = read_round(flags.work / "round")
     partial = [entry for entry in entries if entry.name.startswith(PARTIAL_ROUNDS)]
     table = scan_all([entry for entry in entries if entry not in partial], template) + scan_all(partial, once)
-    # The judge must also know examples that are too large, or too often resized, to be restored.
-    unrestored = replace(once, settings=replace(once.settings, restore_examples=False))
     lossy = scan_all(with_lossy_examples(entries, flags.work / "lossy"), unrestored)
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
-    splits, left_out = (architecture_folds, trigger_folds), {model_sha256(entry.model) for entry in partial}
-    more = scan_unkept(flags.unkept, flags.work / "unkept", once, unrestored) if flags.unkept else bundled_unkept()
-    fitted = fit_judges(table + more, ["standard"], [settings], splits)
-    fitted |= fit_judges(table, ["weights", "forward"], [settings], splits)
-    fitted |= fit_judges([scan for scan in table if scan.sha256 not in left_out], SPARED_CASES, [settings], splits)
-    print(training_text(write_fitted(fitted, table + more, HERE.parent / "learned_parameters")))
+    fit(table, unkept, {model_sha256(entry.model) for entry in partial}, settings)
 
 
 if __name__ == "__main__":
