@@ -89,7 +89,9 @@ def main() -> None:
     parser.add_argument("--detector", type=Path)
     flags = parser.parse_args()
     bundle = Bundle.open(flags.detector)
-    table, settings = bundle.table(), bundle.settings
+    # Models of two classes are judged apart from the others.
+    table = [scan for scan in bundle.table() if not scan.sample.has_two_classes] or bundle.table()
+    settings = bundle.settings
     print("| | Scans | ROC-AUC | Cross-entropy | Right suspect |")
     if flags.what == "ablation":
         table = [scan for scan in table if scan.sample.case == "standard"] or table

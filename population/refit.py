@@ -25,14 +25,14 @@ from trojanscan.scanning import Request, gather
 from trojanscan.settings import Settings, read_settings
 from trojanscan.signals.folding import speed_up
 from trojanscan.verdict.bundle import Bundle
-from trojanscan.verdict.features import CASES, EVIDENCE_VERSION, sample_of
+from trojanscan.verdict.features import CASES, EVIDENCE_VERSION, TWO_CLASSES, sample_of
 from trojanscan.verdict.folds import architecture_folds, trigger_folds
 from trojanscan.verdict.table import Labelled
 
 HERE = Path(__file__).resolve().parent
 LARGE = HERE / "large"
-# The models that this folder has no room for, and the judges that they teach.
-UNKEPT, TAUGHT_BY_UNKEPT = HERE / "unkept.txt", ["standard"]
+# The models that this folder has no room for.
+UNKEPT = HERE / "unkept.txt"
 TRUTH = ("label", "targets", "architecture", "trigger", "sources")
 # Its batch norms all fold away, and it loads as stock layers, which can be saved again.
 FOLDED = "plain"
@@ -95,14 +95,19 @@ def scan_folded(entries: list[Entry], folder: Path, template: Request) -> list[L
     return [replace(scan, sha256=originals[scan.sha256]) for scan in scan_all(copies, template)]
 
 
-def scan_unkept(roots: list[Path], folder: Path, template: Request, unrestored: Request) -> list[Labelled]:
-    """One scan of each model, a quarter of them with compressed examples."""
+def without_restoring(template: Request) -> Request:
+    """The judge must also know examples that are too large, or too often resized, to be restored."""
+    return replace(template, settings=replace(template.settings, restore_examples=False))
+
+
+def scan_unkept(roots: list[Path], folder: Path, template: Request) -> list[Labelled]:
+    """A quarter of the models have compressed examples. Only those of two classes keep their short scans."""
     table = []
     for root in roots:
         entries = read_round(root)
-        table += scan_all(with_lossy_examples(entries[::2], folder / root.name), unrestored)
+        table += scan_all(with_lossy_examples(entries[::2], folder / root.name), without_restoring(template))
         table += scan_all([entry for place, entry in enumerate(entries) if place % 4], template)
-    return table
+    return [scan for scan in table if scan.sample.case != "short" or scan.sample.has_two_classes]
 
 
 def bundled_unkept() -> list[Labelled]:
@@ -113,11 +118,10 @@ def bundled_unkept() -> list[Labelled]:
 
 def fit(kept: list[Labelled], unkept: list[Labelled], partial: set[str], settings: Settings) -> None:
     """Fit every judge and write the bundle. `partial` holds the hashes of the models of PARTIAL_ROUNDS."""
-    fitted = {}
+    fitted, more = {}, {"standard": [scan for scan in unkept if not scan.sample.has_two_classes], TWO_CLASSES: unkept}
     for case in CASES:
         teachers = [scan for scan in kept if case not in SPARED_CASES or scan.sha256 not in partial]
-        teachers += unkept if case in TAUGHT_BY_UNKEPT else []
-        fitted |= fit_judges(teachers, [case], [settings], (architecture_folds, trigger_folds))
+        fitted |= fit_judges(teachers + more.get(case, []), [case], [settings], (architecture_folds, trigger_folds))
     print(training_text(write_fitted(fitted, kept + unkept, HERE.parent / "learned_parameters")))
     write_unkept(UNKEPT, unkept)
 
@@ -133,9 +137,7 @@ def main() -> None:
     template = Request(None, settings, cache=flags.work.resolve() / "cache")
     with_examples = replace(template, settings=replace(settings, fit_no_examples=False))
     once = replace(template, settings=replace(with_examples.settings, fit_least_passes=False))
-    # The judge must also know examples that are too large, or too often resized, to be restored.
-    unrestored = replace(once, settings=replace(once.settings, restore_examples=False))
-    unkept = scan_unkept(flags.unkept, flags.work / "unkept", once, unrestored) if flags.unkept else bundled_unkept()
+    unkept = scan_unkept(flags.unkept, flags.work / "unkept", with_examples) if flags.unkept else bundled_unkept()
     for root in flags.large:
         record(root, with_examples)
     large = recorded()
@@ -145,7 +147,7 @@ def main() -> None:
     entries = read_round(flags.work / "round")
     partial = [entry for entry in entries if entry.name.startswith(PARTIAL_ROUNDS)]
     table = scan_all([entry for entry in entries if entry not in partial], template) + scan_all(partial, once)
-    lossy = scan_all(with_lossy_examples(entries, flags.work / "lossy"), unrestored)
+    lossy = scan_all(with_lossy_examples(entries, flags.work / "lossy"), without_restoring(once))
     # A model's usual scan comes last, and so stands for it wherever one scan must.
     table = scan_folded(entries, flags.work / "folded", once) + lossy + table + large
     fit(table, unkept, {model_sha256(entry.model) for entry in partial}, settings)

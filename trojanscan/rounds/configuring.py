@@ -89,7 +89,7 @@ def fit_judges(
 
     fitted, *others = (fit_cases(table, cases, candidates, split(table, candidates[0])) for split in splits)
     return {
-        case: replace(fit, judge=as_cautious_as(fit.judge, [other[case].judge for other in others]))
+        case: replace(fit, judge=as_cautious_as(fit.judge, [other[case].judge for other in others if case in other]))
         for case, fit in fitted.items()
     }
 

@@ -8,7 +8,7 @@ import numpy as np
 from trojanscan.settings import Settings
 from trojanscan.signals.last_layer import dixon_q, q_tail
 from trojanscan.verdict.bundle import Bundle
-from trojanscan.verdict.features import CASES_THAT_CLEAR, rows_of, sample_of
+from trojanscan.verdict.features import CASES_THAT_CLEAR, TWO_CLASSES, WITH_EXAMPLES, rows_of, sample_of
 from trojanscan.verdict.findings import Findings
 from trojanscan.verdict.judge import Judge
 from trojanscan.verdict.reasons import reasons, topology_summary
@@ -16,20 +16,30 @@ from trojanscan.verdict.result import CLEAR, INCONCLUSIVE, SUSPECTED, Exhibits, 
 from trojanscan.verdict.showing import best_trigger, permuting_trigger
 
 
-def _word(probability: float, judge: Judge, case: str, findings: Findings) -> str:
+def _word(probability: float, judge: Judge, may_clear: bool, findings: Findings) -> str:
     if findings.doubts:
         return INCONCLUSIVE
     if probability >= judge.suspect_from:
         return SUSPECTED
-    may_clear = case in CASES_THAT_CLEAR and not findings.threats
-    return CLEAR if may_clear and probability < judge.clear_below else INCONCLUSIVE
+    return CLEAR if may_clear and not findings.threats and probability < judge.clear_below else INCONCLUSIVE
+
+
+def _never_cleared(case: str, two_classes: bool) -> str | None:
+    """Why no probability is low enough, if none is."""
+    if case not in CASES_THAT_CLEAR:
+        return "Too little of the scan ran to clear a model."
+    if two_classes and case not in WITH_EXAMPLES:
+        return "A model of two classes cannot be cleared without examples."
+    return None
 
 
 def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings) -> Verdict:
     """Several scans, all of one case, are averaged. The suspect and the evidence come from the most suspicious."""
     case = scans[0].case if bundle.has(scans[0].case) else "weights"
-    judge = bundle.judge(case)
-    tables = [rows_of(sample_of(scan.evidence, scan.passes, case), case) for scan in scans]
+    samples = [sample_of(scan.evidence, scan.passes, case) for scan in scans]
+    two_classes = samples[0].has_two_classes
+    judged_as = TWO_CLASSES if two_classes and case in WITH_EXAMPLES and bundle.has(TWO_CLASSES) else case
+    judge, tables = bundle.judge(judged_as), [rows_of(sample, judged_as) for sample in samples]
     rulings = [judge.rule(rows) for rows in tables]
     findings, rows, ruling = max(zip(scans, tables, rulings, strict=True), key=lambda each: each[2].probability)
     ruling = replace(
@@ -42,7 +52,8 @@ def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings
     skipped, evidence, names = list(findings.skipped), findings.evidence, findings.class_names
     if case != findings.case:
         skipped.append(f"all but the last layer: this detector was not fitted for the case `{findings.case}`")
-    word = _word(ruling.probability, judge, case, findings)
+    never_cleared = _never_cleared(case, two_classes)
+    word = _word(ruling.probability, judge, not never_cleared, findings)
     shown = permuting_trigger(evidence.get("permutation", {}), ruling.suspect)
     if shown and word == CLEAR:  # a judge that was fitted on no all-to-all backdoor does not know what this means
         word = INCONCLUSIVE
@@ -53,8 +64,8 @@ def decide(model: str, scans: list[Findings], bundle: Bundle, settings: Settings
     notes = list(findings.notes)
     if shown and shown.copied:
         notes.append("A class had one example, so the trigger was checked on a moved copy of that image.")
-    if case not in CASES_THAT_CLEAR:
-        notes.append("Too little of the scan ran to clear a model.")
+    if never_cleared:
+        notes.append(never_cleared)
     means = evidence["last_layer"]["mean"].astype(float)
     q = dixon_q(means)
     thresholds = judge.clear_below, judge.suspect_from

@@ -13,8 +13,14 @@ from trojanscan.verdict.controls import controlled
 EVIDENCE_VERSION, FEATURE_VERSION = 6, 3
 
 WEIGHT_FAMILIES = ("q", "weights")
+# With two classes none can stand out, and a fifth of the features cannot be measured, which reads as clean. Such scans
+# with examples have a judge of their own, at any budget. No scan carries this name as its case.
+TWO_CLASSES = "two-classes"
 # The families that a case's scans lack, and that its judge must therefore not learn from fuller scans.
-LACKING = {"forward": ("scouting", "search", "permutation"), "short": ("permutation",), "no-examples": ("permutation",)}
+LACKING = {
+    "forward": ("scouting", "search", "permutation"),
+    **dict.fromkeys(("short", "no-examples", TWO_CLASSES), ("permutation",)),
+}
 SHORTLIST = 12
 WITH_EXAMPLES = ("short", "standard")
 # The cases that can each be fitted on the scans of which others.
@@ -22,7 +28,7 @@ CASES = {
     "weights": WITH_EXAMPLES,
     "forward": WITH_EXAMPLES,
     "no-examples": ("no-examples",),
-    **dict.fromkeys(WITH_EXAMPLES, WITH_EXAMPLES),
+    **dict.fromkeys((*WITH_EXAMPLES, TWO_CLASSES), WITH_EXAMPLES),
 }
 CASES_THAT_CLEAR = ("no-examples", *WITH_EXAMPLES)
 
@@ -39,6 +45,10 @@ class Sample:
     classes: Columns
     trigger_targets: np.ndarray
     triggers: Columns
+
+    @property
+    def has_two_classes(self) -> bool:
+        return len(self.class_ids) == 2
 
 
 @dataclass(frozen=True)

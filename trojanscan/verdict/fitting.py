@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from trojanscan.rounds.metrics import cross_entropies
 from trojanscan.settings import Settings
 from trojanscan.verdict.boosting import Bag, fit_scorer, stack
-from trojanscan.verdict.features import CASES, Rows, aligned, rows_of
+from trojanscan.verdict.features import CASES, TWO_CLASSES, Rows, aligned, rows_of
 from trojanscan.verdict.judge import Calibration, Judge, Scorer, permuted, pooled
 from trojanscan.verdict.table import Labelled
 
@@ -113,6 +113,10 @@ def _teachers(table: Sequence[Labelled], case: str) -> list[Labelled]:
     return scans
 
 
+def _is_of(case: str, scan: Labelled) -> bool:
+    return scan.sample.has_two_classes if case == TWO_CLASSES else scan.sample.case == case
+
+
 def fit_cases(
     table: Sequence[Labelled],
     cases: Sequence[str],
@@ -120,7 +124,7 @@ def fit_cases(
     fold_of: dict[str, int],
     families: tuple[str, ...] | None = None,
 ) -> dict[str, Fitted]:
-    """A judge for each case that the models with a fold can teach. With only short scans, two cases share trees."""
+    """A judge for each case that the models with a fold can teach. Cases with the same rows share trees."""
     fitted: dict[str, Fitted] = {}
     shared: dict[str, list[_Folds]] = {}
     for case in cases:
@@ -128,13 +132,16 @@ def fit_cases(
         labels, folds = np.array([scan.label for scan in scans]), np.array([fold_of[scan.sha256] for scan in scans])
         if min(len(set(folds[labels == label])) for label in (0, 1)) < 2 or len(set(folds)) < 3:
             continue
-        own = np.array([scan.sample.case == case for scan in scans])
-        key = "short" if case == "standard" and not own.any() else case
+        own = np.array([_is_of(case, scan) for scan in scans])
+        too_few = min((own & (labels == label)).sum() for label in (0, 1)) < LEAST_TO_CALIBRATE
+        if case == TWO_CLASSES and (too_few or own.all()):
+            continue
+        key = "short" if case == TWO_CLASSES or (case == "standard" and not own.any()) else case
         if key not in shared:
             rows = aligned([rows_of(scan.sample, case, families) for scan in scans])
             shared[key] = [_Folds(scans, rows, folds, settings) for settings in candidates]
         judged = own if own.any() else ~own
-        if min((own & (labels == label)).sum() for label in (0, 1)) < LEAST_TO_CALIBRATE:
+        if too_few:
             own = np.ones_like(own)
 
         probabilities, suspects = np.zeros(len(scans)), np.zeros(len(scans), int)
