@@ -125,7 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--data", nargs="+", default=["signs"], metavar="SOURCE", help="signs, badges, an .npz or class folders")
     add("--arch", nargs="+", default=[], metavar="NAME", help="small built-in or torchvision architectures")
     add("--size", nargs="+", type=_number(int, 28, 512), default=[], metavar="PIXELS")
-    add("--classes", nargs="+", type=_number(int, 3, 1000), default=[], metavar="N")
+    add("--classes", nargs="+", type=_number(int, 2, 1000), default=[], metavar="N")
     add("--triggers", nargs="+", default=[], metavar="KIND", help="polygon, patch, blend, filter, sinusoid, warp")
     add("--mappings", nargs="+", default=[], metavar="KIND", help="all, one, two, all-to-all, two-triggers")
     add("--samples", type=COUNT, metavar="N", help="images that each model sees in training")
